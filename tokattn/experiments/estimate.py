@@ -12,8 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 from tokattn import configs
 from tokattn.errors import UserError
 from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.axes import Axes
-from tokattn.experiments.runner.experiment import Experiment, Request, Settings
+from tokattn.experiments.runner.axes import Axes, AxisSettings
+from tokattn.experiments.runner.experiment import Experiment, Request
 from tokattn.experiments.runner.sweep import Sweep
 from tokattn.measure.point import Point, Row
 from tokattn.model.estimating import require_kv_heads_matter
@@ -60,20 +60,8 @@ TIME = {
 
 
 @dataclass
-class EstimateSettings(Settings):
-    model: dict[str, Any]
-    attention: dict[str, Any]
+class EstimateSettings(AxisSettings):
     hardware: dict[str, Any]
-    sweep: dict[str, Any]
-    context: int | None
-    batch: int
-    d_model: int | None
-    kv_heads: int | None
-    window: int | None
-    kernel: str
-    dtype: str | None
-    cache_dtype: str | None
-    attention_settings: dict[str, Any]
 
 
 class Estimates(Experiment):

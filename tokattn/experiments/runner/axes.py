@@ -8,7 +8,7 @@ from typing import Any, cast
 from tokattn.attention import kernels, pattern
 from tokattn.attention.pattern import Pattern
 from tokattn.errors import Unsupported, UserError, require_choice, require_count
-from tokattn.experiments.runner.experiment import Request
+from tokattn.experiments.runner.experiment import Request, Settings
 from tokattn.measure.point import Point
 from tokattn.model import source as sources
 from tokattn.model.source import Source
@@ -19,6 +19,24 @@ SHAPE_AXES = ("d_model", "kv_heads", "position")
 WEIGHT_AXES = ("seed", *SHAPE_AXES, "dtype", "attention")
 AXES = (*WEIGHT_AXES, "window", "cache_dtype", "decoding", "batch", "context", "kernel")
 MAX_POINTS = 10_000
+
+
+@dataclasses.dataclass
+class AxisSettings(Settings):
+    """The axes that change what a model costs by formula."""
+
+    model: dict[str, Any]
+    attention: dict[str, Any]
+    attention_settings: dict[str, Any]
+    sweep: dict[str, Any]
+    context: int | None
+    batch: int
+    d_model: int | None
+    kv_heads: int | None
+    window: int | None
+    kernel: str
+    dtype: str | None
+    cache_dtype: str | None
 
 
 def base_model(settings: Mapping[str, Any]) -> Source:

@@ -13,9 +13,9 @@ from typing import Any, ClassVar, cast
 
 from tokattn.attention import kernels, pattern
 from tokattn.attention.variant import Variant
-from tokattn.errors import Unsupported, UserError, require_count
-from tokattn.experiments.runner.axes import AXES, Axes
-from tokattn.experiments.runner.experiment import Experiment, Request, Settings
+from tokattn.errors import UserError, require_count
+from tokattn.experiments.runner.axes import AXES, Axes, AxisSettings
+from tokattn.experiments.runner.experiment import Experiment, Request
 from tokattn.measure import device as devices
 from tokattn.measure import worker
 from tokattn.measure.distributed import MeshSettings
@@ -44,22 +44,10 @@ class Limits:
 
 
 @dataclass
-class SweepSettings(Settings):
-    model: dict[str, Any]
-    attention: dict[str, Any]
-    sweep: dict[str, Any]
-    context: int | None
-    batch: int
-    d_model: int | None
-    kv_heads: int | None
-    window: int | None
+class SweepSettings(AxisSettings):
     position: str | None
-    kernel: str
-    dtype: str | None
-    cache_dtype: str | None
     decoding: str
     seed: int
-    attention_settings: dict[str, Any]
     training: bool
     profile: bool
     mesh: MeshSettings
@@ -102,11 +90,10 @@ class Sweep(Experiment):
                 raise UserError(f"{key} has no effect on {request.name}: leave it out")
         require_count(new_tokens=self.settings.new_tokens)
         self.axes = Axes(request, self.settings)
-        config = self.axes.base.config
-        if config.unimplemented and self.needs_weights:
-            raise Unsupported(
-                f"{config.name} uses {', '.join(config.unimplemented)}, which is not implemented"
-            )
+        if self.axes.base.config.unimplemented and self.needs_weights:
+            from tokattn.model.transformer import require_runnable  # Flax is slow to import
+
+            require_runnable(self.axes.base.config)
         self._worker: worker.Worker | None = None
         self.points = self.plan("cpu")  # to check the settings; planned again once the device is known
         if self.needs_weights:
