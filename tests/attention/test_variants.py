@@ -1,5 +1,7 @@
 import dataclasses
 import pickle
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -41,10 +43,27 @@ def test_closed_form_pairs_equal_a_count(window, first, start, more):
     assert sinks(window=window, first=first).pairs(start, start + more) == pairs
 
 
+@given(st.integers(1, 9), st.integers(1, 4), st.integers(1, 5), st.integers(0, 99), st.integers(1, 99))
+def test_block_sparse_pairs_equal_a_count(block, local, stride, start, more):
+    sparse = block_sparse(block=block, local=local, stride=stride)
+    query, key = np.arange(start, start + more)[:, None], np.arange(start + more)
+    assert sparse.pairs(start, start + more) == sparse.mask(query, key).sum()
+
+
+def test_built_in_formulas_need_neither_flax_nor_a_device():
+    code = f"""
+import sys, tokattn, tokattn.experiments.embedding
+from jax._src import xla_bridge
+assert all(tokattn.estimate("tiny", context=9999, attention=name).prefill_flops for name in {BUILT_IN})
+sys.exit("flax" in sys.modules or xla_bridge.backends_are_initialized())
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_a_function_gets_exact_pairs_across_tiles():
     query, key = np.arange(1000, 4500)[:, None], np.arange(4500)
     sparse = block_sparse(block=100, local=2, stride=3)
-    assert sparse.pairs(1000, 4500) == ((key <= query) & sparse.sees(query, key)).sum()
+    assert count_pairs(sparse.mask, 1000, 4500) == ((key <= query) & sparse.sees(query, key)).sum()
     banded = sinks(window=70, first=3)
     assert count_pairs(banded.mask, 1000, 9000) == banded.pairs(1000, 9000)
 

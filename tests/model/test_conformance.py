@@ -81,6 +81,7 @@ def test_a_broken_module_is_caught(fault, message):
         ),
         (lambda q, k: k < q, {}, "query at 0 sees no key"),
         (lambda q, k: (q - k) % 2 == 0, {"sees_all_kept": True}, "query at 1 does not see the key at 0"),
+        (lambda q, k: k <= q, {"pairs": lambda length: length}, "pairs says 12 .* the mask has 78"),
     ],
 )
 def test_a_broken_mask_is_caught(rule, options, message):

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Int
 
 from tokattn.attention.kernels import Problem
 from tokattn.attention.mask import Keep, Mask
-from tokattn.attention.variant import Mixer, Variant
+from tokattn.attention.variant import Mixer, Projected
 from tokattn.errors import UserError, first_line
 from tokattn.theory import blocks
 from tokattn.theory.config import ModelConfig
@@ -25,11 +25,12 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class MaskVariant(Variant):
+class MaskVariant(Projected):
     function: Callable[..., Any]
     keep_rule: Callable[..., Keep] | None
     sees_all_kept: bool
     arguments: tuple[tuple[str, Any], ...]
+    pairs_rule: Callable[..., int] | None = None
 
     def __post_init__(self) -> None:
         shapes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(2, 1), (1, 3)]]
@@ -87,18 +88,14 @@ class MaskVariant(Variant):
 
         return SoftmaxAttention(config, self.mask, rngs)
 
-    def params(self, config: ModelConfig) -> int:
-        return blocks.projection_params(config)
-
-    def projection_flops(self, config: ModelConfig) -> int:
-        return 2 * blocks.projection_weights(config)
-
     def cache_bytes(self, config: ModelConfig, context: int) -> int:
         return blocks.kv_bytes(config, min(context, self.keep.size) if self.keep else context)
 
     def pairs(self, start: int, stop: int) -> int:
         if self.sees_all_kept:
             return blocks.causal_pairs(start, stop, self.keep.size if self.keep else None)
+        if self.pairs_rule:
+            return self.pairs_rule(stop, **self.settings) - self.pairs_rule(start, **self.settings)
         return count_pairs(self.mask, start, stop)
 
     def flops(self, config: ModelConfig, start: int, stop: int) -> int:
@@ -145,18 +142,22 @@ def count_pairs(mask: Mask, start: int, stop: int) -> int:
 
 
 def mask_variant(
-    keep: Callable[..., Keep] | None = None, *, sees_all_kept: bool = False
+    keep: Callable[..., Keep] | None = None,
+    *,
+    sees_all_kept: bool = False,
+    pairs: Callable[..., int] | None = None,
 ) -> Callable[[Callable[..., Any]], MaskVariant]:
     """Makes a variant of `function(query, key, setting=default, ...)`. The future is always hidden.
 
     `keep` takes the same settings and says which tokens the cache needs. `sees_all_kept` promises that a
-    query sees every one of them, which gives closed-form FLOPs and lets fused kernels run it.
+    query sees every one of them, which gives closed-form FLOPs and lets fused kernels run it. Otherwise
+    FLOPs are counted on the device, unless `pairs(length, **settings)` gives the query-key pairs of a prompt.
     """
 
     def wrap(function: Callable[..., Any]) -> MaskVariant:
         settings = list(inspect.signature(function).parameters.values())[2:]
         if bare := [setting.name for setting in settings if setting.default is setting.empty]:
             raise UserError(f"attention {function.__name__} must give its setting {bare[0]!r} a default")
-        return MaskVariant(function, keep, sees_all_kept, tuple((s.name, s.default) for s in settings))
+        return MaskVariant(function, keep, sees_all_kept, tuple((s.name, s.default) for s in settings), pairs)
 
     return wrap

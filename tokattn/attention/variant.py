@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from tokattn.attention import kernels
 from tokattn.attention.mask import View
 from tokattn.attention.positions import Span, alibi_slopes
-from tokattn.theory.blocks import SCORE_BYTES
+from tokattn.theory import blocks
 from tokattn.theory.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class Variant:
             return None
         kernel = _formula_kernel(config)
         output = context * problem.heads * problem.value_dim * config.item_bytes
-        return kernel.scores_held(problem) * kernel.score_copies * SCORE_BYTES + output
+        return kernel.scores_held(problem) * kernel.score_copies * blocks.SCORE_BYTES + output
 
     def core(self, config: ModelConfig, batch: int, context: int) -> Core | None:
         if (problem := self.problem(config, context)) is None:
@@ -119,6 +119,17 @@ class Variant:
         return Core(
             attend, tuple(jax.ShapeDtypeStruct((batch, context, *size), config.dtype) for size in sizes)
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Projected(Variant):
+    """A variant whose only weights are the usual projections: queries, keys, values and output."""
+
+    def params(self, config: ModelConfig) -> int:
+        return blocks.projection_params(config)
+
+    def projection_flops(self, config: ModelConfig) -> int:
+        return 2 * blocks.projection_weights(config)
 
 
 def _formula_kernel(config: ModelConfig) -> kernels.Kernel:

@@ -7,9 +7,21 @@ from jaxtyping import Array, Bool, Int
 
 from tokattn.attention.mask_variant import mask_variant
 from tokattn.errors import require_count
+from tokattn.theory.blocks import causal_pairs
 
 
-@mask_variant()
+def pairs(length: int, block: int, local: int, stride: int) -> int:
+    def earlier(count: int) -> int:
+        """The whole blocks that each of the first `count` blocks sees, summed."""
+        laps, rest = divmod(max(count - local, 0), stride)
+        return causal_pairs(0, count, local) - count + stride * causal_pairs(0, laps) + rest * (laps + 1)
+
+    whole, rest = divmod(length, block)
+    own = whole * causal_pairs(0, block) + causal_pairs(0, rest)
+    return own + block * ((block - rest) * earlier(whole) + rest * earlier(whole + 1))
+
+
+@mask_variant(pairs=pairs)
 def block_sparse(
     query: Int[Array, "..."], key: Int[Array, "..."], block: int = 256, local: int = 2, stride: int = 8
 ) -> Bool[Array, "..."]:

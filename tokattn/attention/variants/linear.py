@@ -5,41 +5,39 @@ the numerator only, as in RoFormer, so that the denominator stays positive.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
 from tokattn.attention.positions import Span, rotate
-from tokattn.attention.softmax import Projections
-from tokattn.attention.variant import Core, Variant
+from tokattn.attention.variant import Core, Mixer, Projected
 from tokattn.errors import Unsupported, require_count
 from tokattn.theory import blocks
 from tokattn.theory.config import ModelConfig
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 State = tuple[Float[Array, "B K H H"], Float[Array, "B K H"]]  # the sums of key ⊗ value, and of keys
 
 
 @dataclass(frozen=True)
-class Linear(Variant):
+class Linear(Projected):
     chunk: int = 128
 
     def __post_init__(self) -> None:
         require_count(chunk=self.chunk)
 
-    def build(self, config: ModelConfig, rngs: nnx.Rngs) -> "LinearAttention":
+    def build(self, config: ModelConfig, rngs: "nnx.Rngs") -> Mixer:
+        from tokattn.attention.variants.linear_layer import LinearAttention
+
         if config.position == "alibi":
             raise Unsupported("linear attention has no scores for ALiBi to bias")
         if config.cache_dtype not in (None, "float32"):
             raise Unsupported(f"linear attention sums its state in float32, not {config.cache_dtype}")
         return LinearAttention(config, self.chunk, rngs)
-
-    def params(self, config: ModelConfig) -> int:
-        return blocks.projection_params(config)
-
-    def projection_flops(self, config: ModelConfig) -> int:
-        return 2 * blocks.projection_weights(config)
 
     def cache_bytes(self, config: ModelConfig, context: int) -> int:
         return 4 * config.kv_heads * config.head_dim * (config.head_dim + 1)
@@ -106,19 +104,3 @@ def mix(
 
     state, out = jax.lax.scan(step, state, tuple(map(chunks, (q, k, v, span.positions, span.real))))
     return out.swapaxes(0, 1).reshape(batch, -1, *q.shape[2:])[:, :length], state
-
-
-class LinearAttention(Projections):
-    def __init__(self, config: ModelConfig, chunk: int, rngs: nnx.Rngs) -> None:
-        super().__init__(config, rngs)
-        self.chunk = chunk
-
-    def init_cache(self, batch: int, capacity: int) -> State:
-        return empty_state(self.config, batch)
-
-    def __call__(
-        self, x: Float[Array, "B T D"], span: Span, cache: State | None
-    ) -> tuple[Float[Array, "B T D"], State | None]:
-        state = cache or empty_state(self.config, len(x))
-        heads, state = mix(*self.split(x), span, state, self.chunk, self.config)
-        return self.merge(heads), cache and state

@@ -1,19 +1,22 @@
 """What the first layer's attention can tell about order and distance, with positions and without."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from tokattn.attention.positions import alibi_slopes
 from tokattn.experiments.text.vectors import stages, with_position
-from tokattn.model.transformer import Transformer
+
+if TYPE_CHECKING:
+    from tokattn.model.transformer import Transformer
 
 STARTS = (0, 10, 100, 1000)
 DISTANCES = 32
 
 
-def attended(model: Transformer, ids: Int[np.ndarray, "T"], causal: bool) -> Float[np.ndarray, "T NH"]:
+def attended(model: "Transformer", ids: Int[np.ndarray, "T"], causal: bool) -> Float[np.ndarray, "T NH"]:
     """The heads' outputs. The engine's kernels are all causal, so this one is written out."""
     config, positions = model.config, np.arange(len(ids))
     found, distance = stages(model, ids, positions), positions[:, None] - positions
@@ -27,14 +30,14 @@ def attended(model: Transformer, ids: Int[np.ndarray, "T"], causal: bool) -> Flo
     return np.concatenate(outputs, -1)
 
 
-def order_change(model: Transformer, ids: Sequence[int], causal: bool = False) -> Float[np.ndarray, "T"]:
+def order_change(model: "Transformer", ids: Sequence[int], causal: bool = False) -> Float[np.ndarray, "T"]:
     """How far each token's output moves, as a share of its length, when the first token is put last."""
     before = attended(model, np.array(ids), causal)
     after = np.roll(attended(model, np.roll(ids, -1), causal), 1, axis=0)
     return np.linalg.norm(after - before, axis=-1) / np.linalg.norm(before, axis=-1)
 
 
-def scores_by_distance(model: Transformer, position: str, query: int, key: int) -> Float[np.ndarray, "S D"]:
+def scores_by_distance(model: "Transformer", position: str, query: int, key: int) -> Float[np.ndarray, "S D"]:
     """The first head's score, with the key token at each of `STARTS` and the query token 0, 1, ... later."""
     model, rows = with_position(model, position), []
     for start in STARTS:

@@ -3,25 +3,25 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 import psutil
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.attention.positions import frequencies, rotate, sinusoidal
 from tokattn.errors import Unsupported, UserError, require_choice
 from tokattn.experiments.text import given
-from tokattn.model.loading import materialise
 from tokattn.model.source import Source, find
-from tokattn.model.transformer import Transformer, require_positions, require_runnable
 from tokattn.report.units import human_bytes
 from tokattn.theory import costs
 from tokattn.theory.config import POSITIONS
 from tokattn.tokens.tokenizer import GPT2, Tokenizer, load_tokenizer, local_file, shown
+
+if TYPE_CHECKING:  # Flax is slow to import, and checking settings needs none
+    from tokattn.model.transformer import Transformer
 
 MAX_TOKENS = 1024
 MAX_CHARACTERS = 50_000
@@ -85,8 +85,11 @@ def token_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids
 
 
-def first_layer(source: Source, seed: int = 0) -> Transformer:
+def first_layer(source: Source, seed: int = 0) -> "Transformer":
     """A model of which the embedding and the first layer are used. Of random weights, no more are made."""
+    from tokattn.model.loading import materialise
+    from tokattn.model.transformer import require_runnable
+
     require_runnable(source.config)
     if not isinstance(first := source.config.attention[0], MaskVariant):
         raise Unsupported(
@@ -104,20 +107,20 @@ def first_layer(source: Source, seed: int = 0) -> Transformer:
     return materialise(source, seed)
 
 
-def with_position(model: Transformer, position: str | None) -> Transformer:
+def with_position(model: "Transformer", position: str | None) -> "Transformer":
     """The same weights under another scheme."""
     if position is None or position == model.config.position:
         return model
     require_choice("position", position, POSITIONS)
     if position == "learned":
         raise UserError(f"{model.config.name} has learned no positions: choose another scheme, or GPT-2")
-    changed = nnx.merge(*nnx.split(model))
+    changed = jax.tree.map(lambda weight: weight, model)  # new modules around the same buffers
     changed.config, changed.position_table = dataclasses.replace(model.config, position=position), None
     return changed
 
 
 @jax.jit
-def _stages(model: Transformer, ids: Int[Array, "1 T"], positions: Int[Array, "1 T"]) -> tuple[Array, ...]:
+def _stages(model: "Transformer", ids: Int[Array, "1 T"], positions: Int[Array, "1 T"]) -> tuple[Array, ...]:
     block: Any = model.blocks[0]
     x = model.embed(ids, positions)
     q, k, v = block.attention.split(block.attention_norm(x))
@@ -125,13 +128,15 @@ def _stages(model: Transformer, ids: Int[Array, "1 T"], positions: Int[Array, "1
     return model.embedding[...][ids], x, q, *rotated, v
 
 
-def stages(model: Transformer, ids: Int[np.ndarray, "T"], positions: Int[np.ndarray, "T"]) -> Stages:
+def stages(model: "Transformer", ids: Int[np.ndarray, "T"], positions: Int[np.ndarray, "T"]) -> Stages:
     padded = (np.pad(part, (0, -len(ids) % PADDED_TO))[None] for part in (ids, positions))
     with jax.default_matmul_precision("highest"):
         return Stages(*(np.asarray(part, np.float32)[0, : len(ids)] for part in _stages(model, *padded)))
 
 
-def embed(model: Transformer, tokenizer: Tokenizer, text: str) -> Embedded:
+def embed(model: "Transformer", tokenizer: Tokenizer, text: str) -> Embedded:
+    from tokattn.model.transformer import require_positions
+
     config, ids = model.config, token_ids(tokenizer, text)
     require_positions(config, len(ids))
     positions = np.arange(len(ids))
