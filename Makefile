@@ -1,11 +1,11 @@
-# PYTHON must be 3.11 to 3.13. ARGS goes to the run or to pytest.
+# PYTHON must be 3.11 to 3.13. ARGS goes to the run or to pytest; the run is the context sweep unless ARGS names another.
 PYTHON ?= python3
 VENV ?= .venv
 
 .PHONY: run test lint record
 
 run: $(VENV)/installed
-	$(VENV)/bin/python -m tokattn.run $(or $(ARGS),+experiment=context_sweep)
+	$(VENV)/bin/python -m tokattn.run $(if $(findstring experiment=,$(ARGS)),,+experiment=context_sweep) $(ARGS)
 
 test: $(VENV)/installed-dev
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)

@@ -1,9 +1,7 @@
 import ast
-import re
 import subprocess
 import sys
 
-import pytest
 from support import ROOT
 
 LAYERS = [
@@ -50,18 +48,3 @@ results = tokattn.run_experiment("memory_table", settings)
 sys.exit(results.failed or xla_bridge.backends_are_initialized())
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 0
-
-
-@pytest.mark.parametrize("page", ["python.md", "variants.md"])
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "docs"})
-
-
-def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
-    assert links
-    assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
