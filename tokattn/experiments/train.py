@@ -19,6 +19,7 @@ from tokattn.model.data import Data
 from tokattn.model.recipe import Recipe
 from tokattn.report import figures, record
 from tokattn.report.content import Chart, Report
+from tokattn.tokens.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +34,9 @@ HEADERS = {
 }
 
 
-def train(point: Point, conditions: Conditions, data: Data, recipe: Recipe, folder: Path) -> Iterator[Row]:
+def train(
+    point: Point, conditions: Conditions, data: Data, recipe: Recipe, folder: Path, tokenizer: str | None
+) -> Iterator[Row]:
     from tokattn.measure.training import trainer
     from tokattn.model import checkpoints
     from tokattn.model.training import schedule
@@ -44,7 +47,10 @@ def train(point: Point, conditions: Conditions, data: Data, recipe: Recipe, fold
         run.state, history = checkpoints.restore(saved, run.state)
         run.steps_done = history[-1]["step"]
     else:
-        trained_config.write(folder, point.config)
+        try:
+            trained_config.write(folder, point.config, load_tokenizer(tokenizer) if tokenizer else None)
+        except OSError as error:
+            raise record.explain(error, folder) from error
     yield from history  # rows that were saved here may not have reached the record
     for step in recipe.eval_steps[len(history) :]:
         start = time.perf_counter()
@@ -77,7 +83,8 @@ class Train(Trained):
 
     def prepare(self) -> Row:
         # Rows are what ties a folder to its settings, so checkpoints without any could be another run's.
-        if not record.read_rows(self.folder) and any(self.folder.glob("checkpoints/**/[0-9]*")):
+        saved = any(path.name.isdigit() for path in self.folder.glob("checkpoints/**/[0-9]*"))
+        if saved and not record.read_rows(self.folder):
             raise UserError(f"{self.folder} holds checkpoints of no recorded run: set another hydra.run.dir")
         return super().prepare()
 
@@ -89,6 +96,7 @@ class Train(Trained):
             self.data,
             self.settings.train,
             self.folder / "checkpoints" / self.label(point),
+            None if self.settings.data == "recall" else self.tokenizer or "bytes",
         )
 
     @classmethod

@@ -1,4 +1,4 @@
-"""`tokattn.json`: the shape of a model that was trained here. Reading it imports nothing that it names."""
+"""`tokattn.json`: the shape and tokenizer of a model trained here. Reading it imports nothing it names."""
 
 import dataclasses
 import json
@@ -10,6 +10,7 @@ from tokattn.attention.variant import Variant
 from tokattn.errors import UserError
 from tokattn.model.hub_config import read_json
 from tokattn.theory.config import ModelConfig
+from tokattn.tokens.tokenizer import FILE, HuggingFace, Tokenizer, built_in
 
 FORMAT_VERSION = 1
 NAME = "tokattn.json"
@@ -35,7 +36,7 @@ def folder_of(path: Path) -> Path | None:
     return next((folder for folder in (path, path / "checkpoints") if (folder / NAME).is_file()), None)
 
 
-def write(folder: Path, config: ModelConfig) -> None:
+def write(folder: Path, config: ModelConfig, tokenizer: Tokenizer | None) -> None:
     fields = {name: getattr(config, name) for name in FIELDS}
     fields["rope_scaling"] = config.rope_scaling and vars(config.rope_scaling)
     fields["attention"] = [
@@ -43,9 +44,19 @@ def write(folder: Path, config: ModelConfig) -> None:
         for one in cast(pattern.Pattern, config.attention)
     ]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / NAME).write_text(
-        json.dumps({"format_version": FORMAT_VERSION, "model": fields}, indent=1) + "\n"
-    )
+    name = tokenizer and tokenizer.name
+    if isinstance(tokenizer, HuggingFace):  # its file may move or change, unlike an encoding
+        tokenizer.save(folder / (name := FILE))
+    stored = {"format_version": FORMAT_VERSION, "model": fields, "tokenizer": name}
+    (folder / NAME).write_text(json.dumps(stored, indent=1) + "\n")
+
+
+def tokenizer_of(location: str | None) -> str | None:
+    """A name for `load_tokenizer`, if this is a training run's folder that states one."""
+    if location is None or (folder := folder_of(Path(location))) is None:
+        return None
+    name = read_json(folder / NAME).get("tokenizer")
+    return name if name is None or name in built_in() else str(folder / FILE)
 
 
 def read(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A run's folder: `run.json` says what was run, and `results.jsonl` gains a line as each point ends."""
 
 import contextlib
+import errno
 import json
 import os
 import sys
@@ -16,7 +17,14 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT_VERSION = 1
-RUN, RESULTS = "run.json", "results.jsonl"
+RUN, RESULTS, LOCK = "run.json", "results.jsonl", ".lock"
+MENDS = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "make room, and resume into the same folder"),
+    **dict.fromkeys(
+        (errno.EROFS, errno.EACCES, errno.EEXIST, errno.ENOTDIR),
+        "set hydra.run.dir to a folder that you can write",
+    ),
+}
 Row = dict[str, Any]
 
 
@@ -131,14 +139,36 @@ class Record:
         return self.rows[-1]
 
 
+def explain(error: OSError, folder: str | Path = "the run's folder") -> UserError:
+    mend = MENDS.get(error.errno or 0)
+    return UserError(f"{error.filename or folder}: {error.strerror or error}" + (f": {mend}" if mend else ""))
+
+
 @contextlib.contextmanager
 def claim(folder: Path) -> Iterator[Record]:
-    folder.mkdir(parents=True, exist_ok=True)
+    """Holds the folder for one writer. A run that never got as far as `run.json` leaves no trace."""
     try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
+        made = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        before = {*folder.iterdir()}
+        with FileLock(folder / LOCK).acquire(blocking=False):
+            try:
+                yield Record(folder)
+            finally:
+                if not (folder / RUN).exists():
+                    _tidy(folder, before, made)
     except Timeout as error:
         raise UserError(
             f"another run is writing to {folder}: wait for it, or set another hydra.run.dir"
         ) from error
-    with lock:
-        yield Record(folder)
+    except OSError as error:
+        raise explain(error, folder) from error
+
+
+def _tidy(folder: Path, before: set[Path], made: list[Path]) -> None:
+    with contextlib.suppress(OSError):  # a folder that is not empty stays
+        for path in {*folder.iterdir()} - before:
+            if path.name == LOCK or not path.stat().st_size:  # a log with something in it may be wanted
+                path.unlink()
+        for path in made:
+            path.rmdir()

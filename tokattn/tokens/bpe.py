@@ -48,9 +48,6 @@ class Bpe(HuggingFace):
         self.alphabet_size = self.vocab_size - len(self._pairs)
         self.merges = list(self._recount(words))
 
-    def save(self, path: str | Path) -> None:
-        Path(path).expanduser().write_text(self.backend.to_str(), "utf-8")
-
     def regroupings(self, text: str) -> dict[int, list[bytes]]:
         """The text's tokens before any merge (0), and after each merge that changes them."""
         words = _words(self.backend, text)

@@ -106,6 +106,9 @@ class HuggingFace(Tokenizer):
             return bytes.fromhex(spelling[3:5])
         return (spelling.replace("▁", " ") if "▁" in self._decoders else spelling).encode()
 
+    def save(self, path: str | Path) -> None:
+        Path(path).expanduser().write_text(self.backend.to_str(), "utf-8")
+
     def _spelling(self, token: int) -> str:
         if not 0 <= token < self.vocab_size or (spelling := self.backend.id_to_token(token)) is None:
             raise UserError(f"{self.name} has no token {token}")

@@ -1,4 +1,4 @@
-"""The layer that `latent.py` builds. It stands apart because Flax is slow to import, and formulas need none."""
+"""The layer that `latent.py` builds. Flax is slow to import, and the formulas there need none."""
 
 import jax.numpy as jnp
 from flax import nnx

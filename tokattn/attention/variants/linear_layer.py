@@ -1,4 +1,4 @@
-"""The layer that `linear.py` builds. It stands apart because Flax is slow to import, and formulas need none."""
+"""The layer that `linear.py` builds. Flax is slow to import, and the formulas there need none."""
 
 from flax import nnx
 from jaxtyping import Array, Float

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from tokattn import configs
 from tokattn.errors import UserError
 from tokattn.experiments.runner import launch, overrides
+from tokattn.report import record
 
 # Here a failed job is noted, not raised: Hydra would add its own report, and `sys.exit` would cancel a
 # multirun's other jobs. It is None in a process that a launcher started, where raising is the way to tell.
@@ -43,7 +44,7 @@ def job(config: DictConfig) -> None:
     results.show(Console(width=None if sys.stdout.isatty() else 140))
     if results.failed:
         reason = results.table.reason[results.table.status == "error"].iloc[0]
-        _fail(f"some rows failed ({reason}); the same command into the same folder retries them")
+        _fail(f"some rows failed ({reason}); to retry them, run the same command with hydra.run.dir={folder}")
 
 
 def main(hydra_main: Callable[[], None]) -> int:
@@ -65,6 +66,8 @@ def main(hydra_main: Callable[[], None]) -> int:
         hydra_main()
     except KeyboardInterrupt:
         return 130
-    except (*launch.CONFIG_ERRORS, OSError, UserError) as error:
+    except OSError as error:  # Hydra makes the folder
+        _fail(str(record.explain(error)))
+    except (*launch.CONFIG_ERRORS, UserError) as error:
         _fail(str(overrides.explain(error)))
     return int(bool(_failures))

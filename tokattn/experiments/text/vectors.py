@@ -14,6 +14,7 @@ from tokattn.attention.mask_variant import MaskVariant
 from tokattn.attention.positions import frequencies, rotate, sinusoidal
 from tokattn.errors import Unsupported, UserError, require_choice
 from tokattn.experiments.text import given
+from tokattn.model import trained_config
 from tokattn.model.source import Source, find
 from tokattn.report.units import human_bytes
 from tokattn.theory import costs
@@ -65,6 +66,7 @@ def token_rows(tokens: list[bytes], ids: list[int]) -> list[dict[str, Any]]:
 
 def tokenizer_for(source: Source, name: str | Path | None = None) -> Tokenizer:
     """A checkpoint's own tokenizer. Random weights have none, so they read bytes."""
+    name = name or trained_config.tokenizer_of(source.location)
     if name is None and source.location and (own := local_file(source.location)) and not own.exists():
         raise UserError(f"{source.location} holds no {own.name}: set tokenizer to what it was trained with")
     tokenizer = load_tokenizer(name or source.location or "bytes")
