@@ -1,6 +1,8 @@
 """Config files, against what transformers builds from them (scripts/record_families.py)."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from support import RECORDED, outside_data
@@ -147,3 +149,21 @@ def test_a_quantised_checkpoint_says_what_the_bytes_assume(write):
     )
     assert estimate.weights_bytes == 2 * estimate.params
     assert "(awq)" in estimate.notes[0] and "every weight is float16" in estimate.notes[0]
+
+
+def test_a_config_is_read_without_pytorch_which_transformers_still_finds_afterwards(write, tmp_path):
+    for name, text in {
+        "torch/__init__.py": "raise SystemExit('PyTorch was imported')",
+        "torch-2.13.0.dist-info/METADATA": "Name: torch\nVersion: 2.13.0",
+        "torch-2.13.0.dist-info/top_level.txt": "torch",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    code = f"""
+import tokattn
+assert tokattn.estimate({str(write(LLAMA))!r}).params == tokattn.estimate("model.json").params
+import transformers
+assert transformers.is_torch_available()
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

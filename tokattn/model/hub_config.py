@@ -10,6 +10,7 @@ from tokattn.errors import Unsupported, UserError, first_line, require_count
 from tokattn.model import hub_checks
 from tokattn.model.families import ALIASES, FAMILIES, WRAPPERS, runnable
 from tokattn.model.families.pieces import Fields, present
+from tokattn.model.without_torch import without_torch
 from tokattn.theory.config import ModelConfig
 
 
@@ -26,7 +27,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(path: Path, name: str) -> ModelConfig:
     stated = read_json(path)
     try:
-        return _model(stated, name)
+        with without_torch():
+            return _model(stated, name)
     except UserError as error:
         raise type(error)(f"{path}: {error}") from error
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
