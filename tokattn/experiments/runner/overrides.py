@@ -39,6 +39,8 @@ def normalise(override: str) -> str:
     elif key == "experiment":
         key = "+experiment"
     if key.lstrip("+") in LITERAL_KEYS:
+        if value == "???":  # OmegaConf's missing value, which has no escape; `given.typed` takes these off
+            value = '"???"'
         # Before ${, OmegaConf reads backslashes in pairs.
         return f"{key}=" + _quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", value))
     if _parses(f"{key}={value}"):
