@@ -22,6 +22,11 @@ NASTY = "=1+1 <script>|$a_b$ \\input{x} [red]\x1b[2J"
         ("ceiling_bytes_per_s", 5e10, "50 GB/s"),
         ("recall_share", 0.996, "99.6%"),
         ("params", 8_030_261_248, "8.03 B"),
+        *[
+            ("cost_usd", usd, text)
+            for usd, text in {0.1: "$0.10", 0.00406: "$0.00406", 0.9996: "$1.00"}.items()
+        ],
+        ("cost_usd", 1234.567, "$1,234.57"),
         ("context", 8192, "8,192"),
         ("prefill_s", float("nan"), ""),
     ],
@@ -45,6 +50,12 @@ def test_text_stays_text_in_every_format(tmp_path):
     assert r"\<script\>\|\$a_b\$" in (tmp_path / "t.md").read_text()
     assert r"\textbackslash{}input\{x\}" in (tmp_path / "t.tex").read_text()
     assert "\x1b" not in tables.plain(NASTY).plain
+
+
+def test_a_long_csv_has_each_row_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "CSV_ROWS", 2)
+    tables.write_csv(pd.DataFrame({"n": range(5), "word": "¿"}), tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").read_text("utf-8") == "n,word\n" + "".join(f"{n},¿\n" for n in range(5))
 
 
 def stored(folder, *rows):

@@ -1,5 +1,6 @@
 """What an experiment hands over to be shown."""
 
+import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+NUMBER = re.compile(r"[-$]?\d|$")  # how one starts that has already been put into words
+
 
 @dataclass
 class Table:
@@ -17,9 +20,19 @@ class Table:
     frame: "pd.DataFrame"
     headers: dict[str, str]  # the columns to show, and their headings
 
+    def _shown(self) -> list[str]:
+        return [name for name in self.headers if name in self.frame and self.frame[name].notna().any()]
+
+    def worded(self) -> list[bool]:
+        """For each column of `cells`, whether it holds words, which are set flush left, or numbers."""
+        return [
+            any(isinstance(value, str) and not NUMBER.match(value) for value in self.frame[name])
+            for name in self._shown()
+        ]
+
     def cells(self) -> tuple[list[str], list[list[str]]]:
         """Headings and rows in human units, without the columns that are empty throughout."""
-        shown = [name for name in self.headers if name in self.frame and self.frame[name].notna().any()]
+        shown = self._shown()
         rows = self.frame[shown].astype(object).itertuples(index=False)
         cells = [[human(name, value) for name, value in zip(shown, row, strict=True)] for row in rows]
         return [self.headers[name] for name in shown], cells

@@ -125,11 +125,11 @@ def legend(figure: "Figure", labels: Sequence[str], **marks: str) -> None:
     entries = [(label, style(index) | DOT) for index, label in enumerate(labels) if label]
     entries += [(label, looks[mark] | {"color": "#444444"}) for mark, label in marks.items()]
     if entries:
-        handles, texts = (
-            [Line2D([], [], **look) for _, look in entries],
-            [literal(text) for text, _ in entries],
-        )
-        fit = int(figure.get_figwidth() / (0.6 + 0.07 * max(map(len, texts))))
-        figure.legend(
-            handles, texts, loc="outside lower center", ncols=max(fit, 1), frameon=False, fontsize=9
-        )
+        handles = [Line2D([], [], **look) for _, look in entries]
+        place_legend(figure, handles, [literal(text) for text, _ in entries])
+
+
+def place_legend(figure: "Figure", handles: Sequence[Any], texts: Sequence[str]) -> None:
+    """Under the panels, in as many columns as the figure's width holds."""
+    fit = int(figure.get_figwidth() / (0.6 + 0.07 * max(map(len, texts))))
+    figure.legend(handles, texts, loc="outside lower center", ncols=max(fit, 1), frameon=False, fontsize=9)

@@ -1,7 +1,10 @@
 """Tables for the terminal, spreadsheets and papers. In each, text stays text."""
 
+import itertools
 import json
 import re
+import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 TERMINAL_ROWS = 60
+CSV_ROWS = 10_000  # turned into text at a time
+LONG_TEXT = 40  # characters, beyond which LaTeX wraps a column
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -28,6 +33,7 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "×": r"$\times$",
     "±": r"$\pm$",
     "µ": r"$\mu$",
+    "␣": r"\textvisiblespace{}",
     "–": "--",
     "\n": " ",
 }
@@ -45,13 +51,13 @@ def for_terminal(table: Table) -> rich.table.Table:
         title=plain(table.title), title_justify="left", caption=more, box=rich.box.SIMPLE_HEAD
     )
     shown.collapse_padding, shown.pad_edge, shown.show_edge = True, False, False
-    for index, header in enumerate(headers):
+    for index, (header, worded) in enumerate(zip(headers, table.worded(), strict=True)):
         # Headings wrap and numbers do not: a number cut short would be a wrong one.
         width = max(
             Text(part).cell_len for part in [*header.split(), *(row[index] for row in rows[:TERMINAL_ROWS])]
         )
         shown.add_column(
-            plain(header), justify="right" if width < 24 else "left", width=min(width, 44), overflow="fold"
+            plain(header), justify="left" if worded else "right", width=min(width, 44), overflow="fold"
         )
     for row in rows[:TERMINAL_ROWS]:
         shown.add_row(*map(plain, row))
@@ -63,21 +69,37 @@ def markdown(table: Table) -> str:
         return re.sub(r"([\\`*|<>\[\]&$~]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.splitlines()))
 
     headers, rows = table.cells()
-    lines = [list(map(escaped, headers)), ["--:"] * len(headers), *(list(map(escaped, row)) for row in rows)]
+    rules = ["---" if worded else "--:" for worded in table.worded()]
+    lines = [list(map(escaped, headers)), rules, *(list(map(escaped, row)) for row in rows)]
     return f"{escaped(table.title)}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def latex(table: Table) -> str:
-    def line(cells: list[str]) -> str:
-        return " & ".join(cell.translate(str.maketrans(LATEX)) for cell in cells) + r" \\"
+    def escaped(text: str) -> str:
+        return re.sub(r"^-(?=\d)", "$-$", text.translate(str.maketrans(LATEX)))
+
+    def line(cells: Iterable[str]) -> str:
+        return " & ".join(map(escaped, cells)) + r" \\"
 
     headers, rows = table.cells()
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    kinds = [
+        "p{16em}" if width > LONG_TEXT else "l" if worded else "r"
+        for width, worded in zip(widths, table.worded(), strict=True)
+    ]
+    # Headings take several lines, or they would make most tables wider than a page.
+    wrapped = [
+        textwrap.wrap(header, max(width, 7), break_long_words=False, break_on_hyphens=False)[::-1]
+        for header, width in zip(headers, widths, strict=True)
+    ]
+    head = [*itertools.zip_longest(*wrapped, fillvalue="")][::-1]
     start = [
         f"% {' '.join(table.title.split())}. Needs booktabs.",
-        rf"\begin{{tabular}}{{{'r' * len(headers)}}}",
+        r"{\setlength{\tabcolsep}{4pt}%",
+        rf"\begin{{tabular}}{{@{{}}{''.join(kinds)}@{{}}}}",
     ]
-    body = [r"\toprule", line(headers), r"\midrule", *map(line, rows), r"\bottomrule"]
-    return "\n".join([*start, *body, r"\end{tabular}", ""])
+    body = [r"\toprule", *map(line, head), r"\midrule", *map(line, rows), r"\bottomrule"]
+    return "\n".join([*start, *body, r"\end{tabular}}", ""])
 
 
 def write_csv(frame: "pd.DataFrame", path: Path) -> None:
@@ -90,4 +112,7 @@ def write_csv(frame: "pd.DataFrame", path: Path) -> None:
             return ""
         return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
-    frame.astype(object).map(cell).to_csv(path, index=False)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for start in range(0, max(len(frame), 1), CSV_ROWS):
+            part = frame.iloc[start : start + CSV_ROWS]
+            part.astype(object).map(cell).to_csv(file, index=False, header=not start)

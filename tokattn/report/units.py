@@ -26,6 +26,13 @@ def human_seconds(value: float) -> str:
     return with_prefix(value, "s", smallest=-3, largest=0)
 
 
+def human_usd(value: float) -> str:
+    """Cents always, and three significant digits of a smaller sum."""
+    digits = 2 if abs(value) >= 1 or not value else 2 - math.floor(math.log10(abs(value)))
+    whole, _, fraction = f"{value:,.{digits}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
 FORMATS = {
     "_bytes_per_s": lambda value: with_prefix(value, "B/s"),
     "_flops_per_s": lambda value: with_prefix(value, "FLOP/s"),
@@ -35,7 +42,7 @@ FORMATS = {
     "_s": human_seconds,
     "_share": lambda value: f"{rounded(100 * value)}%",
     "_ratio": lambda value: f"{rounded(value)}×",
-    "_usd": lambda value: f"${value:,.2f}" if abs(value) >= 1 or not value else f"${value:.3g}",
+    "_usd": human_usd,
     "params": lambda value: with_prefix(value, "").replace("G", "B"),
 }
 
