@@ -405,3 +405,18 @@ def test_random_conversations_follow_the_rules_in_any_order_of_lines(chance: ran
     assert split(result) == list(by_the_book(requests))
     assert (result.table.miss.notna() | (result.table.cache_read_tokens > 0)).all()
     assert result.what_ifs["better_breakpoints_usd"] <= result.what_ifs["no_cache_usd"] + 1e-12
+
+
+def test_the_text_that_changed_is_shown_from_lines_in_any_order():
+    def at(time, clock):
+        return line(time, text("hello", 2000), {**text(f"It is {clock}."), "cache_control": {"ttl": "5m"}})
+
+    result = bill(at(9, "09:01"), at(0, "09:00"))
+    before, after, caret = result.difference(1).splitlines()
+    assert before.startswith("line 2, messages[0].content[1]:") and after.startswith("line 1,")
+    column = caret.index("^")
+    assert (before[column - 4 : column + 1], after[column - 4 : column + 1]) == ("09:00", "09:01")
+    with pytest.raises(tokattn.UserError, match="line 2 did not miss as"):
+        result.difference(2)
+    with pytest.raises(tokattn.UserError, match="no longer has line"):
+        tokattn.bill(iter([at(0, "a"), at(1, "b")]), tokenizer="four_bytes").difference(2)

@@ -112,19 +112,19 @@ class BillExperiment(Experiment):
         return Report(
             findings=[*findings(table, labels, comparable), *caveats(table, settings)],
             tables=[
-                Table(
-                    "requests",
-                    f"{shown}, in order of time",
-                    table.head(SHOWN_REQUESTS),
-                    REQUESTS | {"miss_detail": "why", "uncounted": "not counted"},
-                ),
                 misses_table(table),
-                Table("prices", "Dollars a million tokens", pd.DataFrame(settings["price_list"]), PRICES),
                 Table(
                     "what_ifs",
                     "The same trace in other ways",
                     what_ifs,
                     {"case": "case", "total_usd": "total", "total_share": "of no caching"},
+                ),
+                Table("prices", "Dollars a million tokens", pd.DataFrame(settings["price_list"]), PRICES),
+                Table(
+                    "requests",
+                    f"{shown}, in order of time",
+                    table.head(SHOWN_REQUESTS),
+                    REQUESTS | {"miss_detail": "why", "uncounted": "not counted"},
                 ),
             ],
             charts=[cost_chart(table, labels), tokens_chart(table)],
@@ -142,6 +142,12 @@ def findings(table: "pd.DataFrame", labels: dict[str, str], comparable: bool) ->
         f"The trace costs {estimate}{total('cost_usd')}{against}. "
         f"{human('_share', read_share)} of its prompt tokens were read from the cache."
     )
+    if len(missed := misses_table(table).frame.query("cause not in ('no miss', 'first')")):
+        worst = missed.iloc[0]
+        yield (
+            f"The costliest misses are `{worst.cause}`: {worst.requests:,} of {len(table):,} requests, "
+            f"for {human('_usd', worst.cost_usd)}. The first is {worst.example}."
+        )
     changes = ["no_cache_usd", "ttl_5m_usd", "ttl_1h_usd", "better_breakpoints_usd"]
     best = table[changes].sum().idxmin()
     if table[best].sum() < 0.995 * table.replayed_usd.sum():
@@ -175,8 +181,11 @@ def misses_table(table: "pd.DataFrame") -> Table:
     section = table.changed_block.astype("string").str.extract(r"^(\w+)", expand=False)
     cause = table.miss.astype("string").fillna("no miss") + (": " + section).fillna("")
     sums = table.groupby(cause.rename("cause"))[[*TOKENS, "cost_usd"]].sum()
-    frame = sums.assign(requests=cause.value_counts()).sort_values("cost_usd", ascending=False).reset_index()
-    headers = {"cause": "cause", "requests": "requests", **TOKENS, "cost_usd": "cost"}
+    first = table[~cause.duplicated() & table.miss.notna()]
+    examples = {cause[row.Index]: f"line {row.line}: {row.miss_detail}" for row in first.itertuples()}
+    frame = sums.assign(requests=cause.value_counts(), example=sums.index.map(examples))
+    frame = frame.sort_values("cost_usd", ascending=False).reset_index()
+    headers = {"cause": "cause", "requests": "requests", **TOKENS, "cost_usd": "cost", "example": "the first"}
     return Table("misses", "Requests by why they missed", frame, headers)
 
 

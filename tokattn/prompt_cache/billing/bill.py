@@ -1,9 +1,12 @@
 """`tokattn.bill`, and the totals that are drawn from its rows."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tokattn.errors import UserError
+from tokattn.prompt_cache.billing.difference import difference
 from tokattn.prompt_cache.billing.ledger import Ledger
 from tokattn.prompt_cache.billing.trace import Source
 from tokattn.tokens.tokenizer import Tokenizer
@@ -27,6 +30,7 @@ WHAT_IFS = {
 class Bill:
     table: "pd.DataFrame"  # a row for each request, in order of time
     prices: "pd.DataFrame"  # a row for each model: dollars a million tokens, and the calls that repay a write
+    _difference: Callable[[int, int], str]
 
     def __repr__(self) -> str:
         estimated, partial = self.table.estimated.sum(), self.table.uncounted.notna().sum()
@@ -44,6 +48,13 @@ class Bill:
         """The total of each column of dollars."""
         return {column: float(self.table[column].sum()) for column in WHAT_IFS if column in self.table}
 
+    def difference(self, line: int) -> str:
+        """The text around the first change in a request that missed as `changed`, under what it had been."""
+        earlier = self.table.changed_from_line[self.table.line == line].dropna()
+        if earlier.empty:
+            raise UserError(f"line {line} did not miss as `changed`: take one from the table that did")
+        return self._difference(int(earlier.iloc[0]), int(line))
+
 
 def bill(
     trace: Source,
@@ -59,5 +70,6 @@ def bill(
     import pandas as pd
 
     ledger = Ledger(trace, tokenizer, token_inflation, other_model, prices or {}, min_tokens or {}, timezone)
-    table = pd.DataFrame(ledger.rows()).astype({"output_tokens": "Int64"})
-    return Bill(table, pd.DataFrame(ledger.price_list()))
+    price_list = pd.DataFrame(ledger.price_list())
+    table = pd.DataFrame(ledger.rows()).astype({"output_tokens": "Int64", "changed_from_line": "Int64"})
+    return Bill(table, price_list, functools.partial(difference, trace, ledger.catalogue))

@@ -66,6 +66,7 @@ class Ledger:
         return rows
 
     def rows(self) -> Iterator[Row]:
+        """Can be read once: it lets go of each call, to make room for that call's row."""
         sent = Replay(replay.as_sent)  # never swept: its expired entries explain misses
         what_ifs = {
             "no_cache_usd": Replay(lambda call: []),
@@ -74,7 +75,9 @@ class Ledger:
         }
         if self.other:
             what_ifs["other_model_usd"] = Replay(replay.for_model(self.other), self.other)
-        for call in self.calls:
+        self.calls.reverse()
+        while self.calls:
+            call = self.calls.pop()
             prompt = Prompt.of(call, self.inflation)
             held = sent.entries.held
             ends = (end for end in range(len(call.blocks), 0, -1) if prompt.keys[end] in held)
@@ -89,6 +92,7 @@ class Ledger:
                 row[column] = price(
                     what_if.model or call.model, self._with_output(call, what_if.run(prompt)[0])
                 )
+            call.shared.clear()  # or each call would keep all those before it
             yield row
 
     def _with_output(self, call: trace.Call, tokens: Tokens) -> Tokens:
@@ -115,6 +119,7 @@ class Ledger:
             "miss": miss and miss.kind,
             "miss_detail": miss and miss.detail,
             "changed_block": miss and miss.block,
+            "changed_from_line": miss and miss.from_line,
             "uncounted": ", ".join(_uncounted(call)) or None,
             "replayed_usd": price(call.model, replayed),
         }

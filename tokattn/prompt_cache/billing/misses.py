@@ -13,6 +13,7 @@ class Miss(NamedTuple):
     kind: str
     detail: str
     block: str | None = None  # the first that changed
+    from_line: int | None = None  # the request that it differs from
 
 
 def _expired(idle_s: float, ttl_s: float) -> Miss:
@@ -23,7 +24,7 @@ def _changed(call: Call, earlier: Call, index: int) -> Miss:
     # If a block was removed, the one in its place is innocent: name the one that comes sooner in a body.
     places = (call.places[index], earlier.places[index])
     block = min(places, key=lambda place: ORDER.index(place.partition("[")[0]))
-    return Miss("changed", f"{block} differs from line {earlier.line}", block)
+    return Miss("changed", f"{block} differs from line {earlier.line}", block, earlier.line)
 
 
 def _unread(prompt: Prompt, end: int, entry: Entry[int]) -> Miss:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import hashlib
+import itertools
 import json
 import zoneinfo
 from collections.abc import Iterable, Iterator, Mapping
@@ -104,6 +105,14 @@ def _entry(line: str) -> body.Json:
         case {"time": _, "request": dict()}:
             raise UserError("request has no model: log the whole body")
     raise UserError('a line must be an object like {"time": ..., "request": {...}}, with "usage" if known')
+
+
+def entries_at(source: Source, numbers: set[int]) -> dict[int, body.Json]:
+    lines = itertools.islice(enumerate(_lines(source), 1), max(numbers))
+    found = {number: _entry(line) for number, line in lines if number in numbers}
+    if missing := numbers - found.keys():
+        raise UserError(f"the trace no longer has line {min(missing)}: bill a file or a list, and keep it")
+    return found
 
 
 def read(source: Source, catalogue: Catalogue, blocks: Blocks, clock: Clock) -> tuple[list[Call], str]:
