@@ -1,7 +1,8 @@
 """Runs the README and docs/*.md: each Python block, and each `python -m tokattn.run` command.
 
 A command goes through the real command line, in this process. Its experiment is built, which checks every
-setting, exactly as typed; then it is shrunk and run. A page's commands run in order, in one folder.
+setting, exactly as typed; then it is shrunk and run. A page's commands run in order, in one folder,
+and then its Python, which is not shrunk.
 """
 
 import dataclasses
@@ -83,10 +84,6 @@ def commands(text):
 
 def matches(command, rules):
     return any(re.search(pattern, command) for pattern in rules)
-
-
-def pages_with(find):
-    return [name for name, page in PAGES.items() if find(page.read_text("utf-8"))]
 
 
 def shrunk(request):
@@ -176,23 +173,20 @@ def typed(reader, monkeypatch, capsys):
             pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
             enter([*(word for word in words if word.startswith(LAUNCHER)), "--cfg", "hydra"])
         enter([word for word in words if not word.startswith(LAUNCHER)])
+        monkeypatch.setattr(runner, "run", run)
 
     return typed
 
 
-@pytest.mark.parametrize("page", pages_with(commands))
-def test_a_pages_commands_run(page, typed):
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_runs(page, typed):
     text = PAGES[page].read_text("utf-8")
     if "out/before" in text:  # the two runs that a reader has to compare
         typed(f"{RUN} +experiment=context_sweep hydra.run.dir=out/before")
         shutil.copytree("out/before", "out/after")
     for command in commands(text):
         typed(command)
-
-
-@pytest.mark.parametrize("page", pages_with(lambda text: blocks(text, "python")))
-def test_a_pages_python_runs(page, reader):
-    exec("\n".join(blocks(PAGES[page].read_text("utf-8"), "python")), {"__name__": "docs"})
+    exec(compile("\n".join(blocks(text, "python")), page, "exec"), {"__name__": "docs"})
 
 
 def test_a_command_that_is_wrong_only_before_shrinking_fails(typed):

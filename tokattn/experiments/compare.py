@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAIN_QUANTITIES = ("attention_s", "prefill_s", "decode_per_token_s", "train_step_s")
+MAIN_LOSSES = ("held_out_loss_nats",)
 MAIN_SIZES = ("attention_compiled_bytes", "peak_measured_bytes", "kv_measured_bytes")
 
 
@@ -69,7 +70,7 @@ class Compare(Experiment):
     def _quantities(self, tables: list["pd.DataFrame"]) -> list[str]:
         numeric = [set(table.select_dtypes("number").dropna(axis=1, how="all")) for table in tables]
         shared = sorted(set.intersection(*numeric))
-        main = [name for name in (*MAIN_QUANTITIES, *MAIN_SIZES) if name in shared]
+        main = [name for name in (*MAIN_QUANTITIES, *MAIN_SIZES, *MAIN_LOSSES) if name in shared]
         wanted = main if self.settings.quantities is None else as_list(self.settings.quantities)
         if set(wanted) - set(shared) or (not wanted and len(tables) > 1):
             raise UserError(f"set quantities=[...] to columns that every folder has: {', '.join(shared)}")

@@ -7,21 +7,23 @@ import numpy as np
 
 from tokattn.attention import picture
 from tokattn.attention.mask_variant import MaskVariant
+from tokattn.experiments.compare import ratio
 from tokattn.experiments.context_sweep import TIMINGS, ContextSweep
 from tokattn.experiments.runner import summary
 from tokattn.measure.point import Row
 from tokattn.report import figures
-from tokattn.report.content import Chart, Report
+from tokattn.report.content import Chart, Report, Table
 
 if TYPE_CHECKING:
     import pandas as pd
 
 PICTURED_TOKENS = 4096
 COMPARED = {
-    "attention_s": "attention",
+    "attention_s": "attention alone",
     "prefill_s": "prefill",
     "decode_per_token_s": "decode",
     "kv_measured_bytes": "cache",
+    "attention_flops": "attention FLOPs",
 }
 
 
@@ -44,6 +46,7 @@ class Variants(ContextSweep):
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:
         report, notes = super().report(table, description), description["notes"]
         report.findings = [*findings(table), *summary.kv_agreement(table), *summary.caveats(table, TIMINGS)]
+        report.tables[:0] = against_full_table(table)
         if masks := notes["masks"]:
             figure, axes = figures.panels(len(masks), columns=4)
             figure.set_figheight(1.1 * figure.get_figheight())  # square panels crowd their titles
@@ -54,20 +57,52 @@ class Variants(ContextSweep):
         return report
 
 
-def findings(table: "pd.DataFrame") -> Iterator[str]:
+def full_beside(table: "pd.DataFrame", row: "pd.Series") -> "pd.Series | None":
+    """The row of full attention that differs from this one in nothing else; by the same kernel, if any."""
     others = [axis for axis in Variants.keys if axis not in ("attention", "window", "kernel")]
+    full = table[(table.attention == "full") & (table[others] == row[others]).all(axis=1)]
+    full = full.dropna(subset="prefill_s").sort_values("kernel", key=lambda kernels: kernels != row.kernel)
+    return full.iloc[0] if len(full) else None
+
+
+def longest(part: "pd.DataFrame") -> "pd.DataFrame":
+    """A series' longest row that was timed, if there is one."""
+    return part.dropna(subset="prefill_s").sort_values("context").tail(1)
+
+
+def against_full_table(table: "pd.DataFrame") -> list[Table]:
+    import pandas as pd
+
+    rows = [
+        {
+            **row,
+            **{f"{column}_ratio": ratio(column, row, full).get("to_baseline_ratio") for column in COMPARED},
+        }
+        for _, part in summary.series(table, "context")
+        for _, row in longest(part).iterrows()
+        if (full := full_beside(table, row)) is not None
+    ]
+    if len(rows) < 2:
+        return []
+    headers = {f"{column}_ratio": name for column, name in COMPARED.items()}
+    return [summary.table_of("against_full", "Against full attention", pd.DataFrame(rows), headers)]
+
+
+def findings(table: "pd.DataFrame") -> Iterator[str]:
     for label, part in summary.series(table, "context"):
-        if (timed := part.dropna(subset="prefill_s").sort_values("context")).empty:
-            continue
-        row, law = timed.iloc[-1], summary.fit(part, "attention_s")
-        sentences = [f"attention's time grows as {law}."] if law else []
-        full = table[(table.attention == "full") & (table[others] == row[others]).all(axis=1)]
-        full = full.dropna(subset="prefill_s").sort_values(
-            "kernel", key=lambda kernels: kernels != row.kernel
-        )
-        if len(full) and row.attention != "full":
-            shares = (row[list(COMPARED)] / full.iloc[0][list(COMPARED)]).dropna()
-            listed = ", ".join(f"{COMPARED[column]} {share:.2g}×" for column, share in shares.items())
-            sentences.append(f"Against full attention at {row.context:,} tokens: {listed}.")
-        if sentences:
-            yield summary.named(label, " ".join(sentences))
+        for _, row in longest(part).iterrows():
+            law, full = summary.fit(part, "attention_s"), full_beside(table, row)
+            sentences = [f"attention's time grows as {law}."] if law else []
+            if full is not None and row.attention != "full":
+                sentences.append(
+                    f"Against full attention at {row.context:,} tokens: {', '.join(shares(row, full))}."
+                )
+            if sentences:
+                yield summary.named(label, " ".join(sentences))
+
+
+def shares(row: "pd.Series", full: "pd.Series") -> Iterator[str]:
+    for column, name in COMPARED.items():
+        if "to_baseline_ratio" in (found := ratio(column, row, full)):
+            unclear = "low_ratio" in found and found["low_ratio"] <= 1 <= found["high_ratio"]
+            yield f"{name} {found['to_baseline_ratio']:.2g}×" + " (within the spread)" * bool(unclear)

@@ -1,0 +1,24 @@
+import pandas as pd
+
+from tokattn.experiments import variants
+
+
+def row(attention, context, batch, time_s, kv_bytes):
+    times = {f"{name}_s": time_s for name in ("attention", "prefill", "decode_per_token")}
+    point = {"attention": attention, "context": context, "batch": batch, "dtype": "float32"}
+    spread = {"prefill_low_s": 0.8 * time_s, "prefill_high_s": 1.2 * time_s}
+    sizes = {"kv_measured_bytes": kv_bytes, "attention_flops": None}
+    return dict.fromkeys(variants.Variants.keys, 1) | point | times | spread | sizes
+
+
+def test_each_variant_is_set_against_full_attention_at_its_own_point():
+    table = pd.DataFrame(
+        [
+            *(row("full", n, batch, n * batch, 8 * n * batch) for n in (10, 20) for batch in (1, 2)),
+            row("mine", 10, 2, 18, 40),
+            row("mine", 20, 2, float("nan"), 40),  # not timed
+        ]
+    )
+    (shown,) = variants.against_full_table(table)
+    assert shown.cells()[1][-1] == ["10", "mine", "2", "0.9×", "0.9×", "0.9×", "0.25×"]
+    assert "prefill 0.9× (within the spread), decode 0.9×, cache 0.25×." in [*variants.findings(table)][-1]
