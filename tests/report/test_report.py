@@ -1,8 +1,10 @@
 import csv
+import io
 import json
 
 import pandas as pd
 import pytest
+from matplotlib import image
 
 from tokattn.errors import UserError
 from tokattn.report import figures, files, record, tables
@@ -93,3 +95,11 @@ def test_a_folder_has_one_writer_and_keeps_other_peoples_files(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(UserError, match="did not write"):
         stored(tmp_path)
+
+
+def test_a_formula_shows_at_a_single_point():
+    figure, (ax,) = figures.panels(1)
+    part = pd.DataFrame({"context": [64], "kv_bytes": [10]})
+    figures.scaling(ax, [("", part)], "context", "", predicted="kv_bytes")
+    pixels = image.imread(io.BytesIO(files.png(Chart("c", "", figure))))
+    assert (pixels[..., 2] - pixels[..., 0] > 0.1).any()  # something is blue

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 MARKERS = "osD^vP"
 BAND: dict[str, Any] = {"linewidth": 5, "alpha": 0.22, "solid_capstyle": "round", "zorder": 1}
+LONE: dict[str, Any] = {"marker": "_", "markersize": 18, "markeredgewidth": 5}  # a band of one point
 RING: dict[str, Any] = {"linestyle": "", "markersize": 9, "markerfacecolor": "none", "markeredgewidth": 0.9}
 DOT: dict[str, Any] = {"markersize": 4, "linewidth": 1, "zorder": 3}
 PUBLISHED: dict[str, Any] = {"linestyle": "", "marker": "x", "color": "#000000", "zorder": 4}
@@ -97,7 +98,8 @@ def scaling(
     for index, (_, part) in enumerate(parts):
         part, look = part.sort_values(x), style(index)
         if predicted in part:
-            ax.plot(part[x], part[predicted].astype(float), color=look["color"], **BAND)
+            lone = LONE if part[predicted].count() == 1 else {}
+            ax.plot(part[x], part[predicted].astype(float), color=look["color"], **BAND, **lone)
         if compiled in part:
             ax.plot(part[x], part[compiled].astype(float), **look, **RING)
         if measured and measured in part:
@@ -113,6 +115,8 @@ def scaling(
     if not log:
         ax.set_ylim(bottom=0)
     ticks = sorted({value for _, part in parts for value in part[x]})
+    if len(ticks) == 1 and ticks[0] > 0:
+        ax.set_xlim(ticks[0] / 2, ticks[0] * 2)
     ax.set_xticks(ticks[:: math.ceil(len(ticks) / 6) or 1])
 
 

@@ -42,7 +42,7 @@ def save_figure(
     for ax in figure.axes:
         _thin_ticks(ax)
     with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse the default Type 3 fonts
-        figure.savefig(path, dpi=300)
+        figure.savefig(path, dpi=300, bbox_inches="tight", pad_inches=0.02)  # a long label is not cut off
 
 
 def _thin_ticks(ax: "Axes") -> None:

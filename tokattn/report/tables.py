@@ -34,6 +34,10 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "±": r"$\pm$",
     "µ": r"$\mu$",
     "␣": r"\textvisiblespace{}",
+    "‹": r"$\langle$",
+    "›": r"$\rangle$",
+    "↵": r"$\hookleftarrow$",
+    "⇥": r"$\mapsto$",
     "–": "--",
     "\n": " ",
 }
@@ -93,12 +97,13 @@ def latex(table: Table) -> str:
         for header, width in zip(headers, widths, strict=True)
     ]
     head = [*itertools.zip_longest(*wrapped, fillvalue="")][::-1]
+    body = [r"\toprule", *map(line, head), r"\midrule", *map(line, rows), r"\bottomrule"]
+    script = ", and LuaLaTeX with a font for its text" if re.search("[^\0-\u017f]", "".join(body)) else ""
     start = [
-        f"% {' '.join(table.title.split())}. Needs booktabs.",
+        f"% {' '.join(table.title.split())}. Needs booktabs{script}.",
         r"{\setlength{\tabcolsep}{4pt}%",
         rf"\begin{{tabular}}{{@{{}}{''.join(kinds)}@{{}}}}",
     ]
-    body = [r"\toprule", *map(line, head), r"\midrule", *map(line, rows), r"\bottomrule"]
     return "\n".join([*start, *body, r"\end{tabular}}", ""])
 
 

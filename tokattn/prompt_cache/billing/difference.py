@@ -17,7 +17,7 @@ def difference(source: trace.Source, catalogue: Catalogue, earlier: int, later: 
     for parts in zip(*laid_out, strict=False):
         texts = [json.dumps([part.role, body.canonical(part.content)], ensure_ascii=False) for part in parts]
         if texts[0] != texts[1]:
-            at = len(os.path.commonprefix(texts))
+            at = len(os.path.commonprefix(texts))  # noqa: RUF071
             heads = [f"line {n}, {part.where}:" for n, part in zip((earlier, later), parts, strict=True)]
             width, start = max(map(len, heads)) + 1, max(at - AROUND, 0)
             shown = [
