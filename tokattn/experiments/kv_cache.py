@@ -98,7 +98,7 @@ def measure(point: Point, conditions: Conditions, trained: Source | None) -> Ite
         lighter = costs.largest(lambda context: (costs.kv_bytes(config, context, batch) or 0) <= weights)
         outweighs = lighter + 1 if lighter < costs.MAX_CONTEXT else None
         yield {"kv_to_weights_ratio": cache / weights, "outweighs_weights_tokens": outweighs}
-    if trained:
+    if trained and point.axes["cache_dtype"] == config.stored_dtype:  # a variant may keep a dtype of its own
         yield logit_error(trained, config.stored_dtype, point.seed)
     conditions.require_room(sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(allocate))))
     yield {"kv_measured_bytes": allocate().nbytes}
@@ -137,6 +137,7 @@ class KvCache(Sweep):
     def close(self) -> None:
         super().close()
         reference.cache_clear()
+        logit_error.cache_clear()  # the next run may find other weights in the same folder
 
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float
 
+from tokattn.errors import UserError
 from tokattn.model.data import UNSCORED, Batch, Data
 from tokattn.model.recipe import Recipe
 from tokattn.model.transformer import Transformer, abstract_model
@@ -93,16 +94,21 @@ class Trainer:
             losses.append(loss)
         self.state, self.steps_done = jax.tree.unflatten(structure, leaves), stop
         mean = float(np.mean(jax.device_get(losses))) if losses else None
-        if mean is not None and not np.isfinite(mean):
-            raise FloatingPointError(f"the loss diverged before step {stop}: lower train.learning_rate")
+        self._require_finite(mean or 0)
         return mean
+
+    def _require_finite(self, losses: float | Float[np.ndarray, "N"]) -> None:
+        if not np.isfinite(losses).all():
+            raise UserError(
+                f"the loss is not finite by step {self.steps_done}: lower train.learning_rate, or use float32"
+            )
 
     def held_out(self, context: int) -> tuple[Float[np.ndarray, "R T"], Float[np.ndarray, "R T"]]:
         """Each held-out position's loss and hit, with NaN where it is not scored."""
         random = np.random.default_rng(HELD_OUT_SEED)
         batches = [self.data.batch(random, self.rows, context, True) for _ in range(self.recipe.eval_batches)]
         scored = np.concatenate([batch.targets for batch in batches]) != UNSCORED
-        losses, hits = zip(*(score(self.state.weights, batch) for batch in batches), strict=True)
-        return np.where(scored, np.concatenate(losses), np.nan), np.where(
-            scored, np.concatenate(hits), np.nan
-        )
+        scores = (score(self.state.weights, batch) for batch in batches)
+        losses, hits = map(np.concatenate, zip(*scores, strict=True))
+        self._require_finite(losses[scored])  # or it would pass for a position that is not scored
+        return np.where(scored, losses, np.nan), np.where(scored, hits, np.nan)
