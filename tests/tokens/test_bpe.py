@@ -93,6 +93,6 @@ def test_bad_input_is_refused(tmp_path, monkeypatch):
     for arguments, reason in cases.items():
         with pytest.raises(UserError, match=reason):
             train_bpe(*arguments, progress=False)
-    monkeypatch.setattr(bpe, "BYTES_PER_UNIT", 10**15)
+    monkeypatch.setattr(bpe, "MEMORY_PER_BYTE", 10**15)
     with pytest.raises(UserError, match="more distinct words than"):
         train_bpe(STORY, 300, progress=False)

@@ -24,7 +24,7 @@ WORD = r"'(?:[sdmt]|ll|ve|re)| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\
 MAX_VOCAB_SIZE = 1_000_000
 MAX_FILE_BYTES = 2 * 10**9  # the library counts pairs in 32 bits
 MAX_WORD_UNITS = 100_000  # a merge rewrites a word in time that grows with its square
-BYTES_PER_UNIT = 100  # what training takes for each unit of each distinct word
+MEMORY_PER_BYTE = 130  # what the library's trainer takes for each byte of each distinct word, in either unit
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def train_bpe(path: str | Path, vocab_size: int, unit: str = "bytes", *, progres
                 bar.advance(task, len(block.encode()))
             bar.update(task, completed=size)
 
-        words = _count_words(backend, blocks("counting words"), path)
+        words = _count_words(backend, blocks("counting words"), path, unit)
         alphabet = set(BYTE_OF) if unit == "bytes" else {UNKNOWN, *itertools.chain.from_iterable(words)}
         if vocab_size < len(alphabet):
             raise UserError(f"vocab_size={vocab_size} cannot hold the {unit}: use at least {len(alphabet)}")
@@ -143,8 +143,7 @@ def train_bpe(path: str | Path, vocab_size: int, unit: str = "bytes", *, progres
             bar.add_task("learning merges", total=None)
 
         backend.train_from_iterator(fed(), trainer)
-        spelled = len if unit == "bytes" else lambda word: len(word.encode())
-        trained = Bpe(backend, words, sum(spelled(word) * count for word, count in words.items()))
+        trained = Bpe(backend, words, sum(_bytes(word, unit) * count for word, count in words.items()))
         bar.update(bar.task_ids[-1], total=1, completed=1)
     return trained
 
@@ -165,9 +164,15 @@ def _words(backend: tokenizers.Tokenizer, text: str) -> list[str]:
     return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
 
 
-def _count_words(backend: tokenizers.Tokenizer, blocks: Iterator[str], path: str | Path) -> Counter[str]:
+def _bytes(word: str, unit: str) -> int:
+    return len(word) if unit == "bytes" else len(word.encode())
+
+
+def _count_words(
+    backend: tokenizers.Tokenizer, blocks: Iterator[str], path: str | Path, unit: str
+) -> Counter[str]:
     words: Counter[str] = Counter()
-    units, free = 0, psutil.virtual_memory().available
+    distinct_bytes, free = 0, psutil.virtual_memory().available
     # The library's splitting is slow, so it sees each stretch between spaces once in 256 blocks.
     while stretches := Counter(
         itertools.chain.from_iterable(map(WORD_END.split, itertools.islice(blocks, 256)))
@@ -175,11 +180,11 @@ def _count_words(backend: tokenizers.Tokenizer, blocks: Iterator[str], path: str
         for stretch, count in stretches.items():
             for word in _words(backend, stretch):
                 if word not in words:
-                    units += len(word)
+                    distinct_bytes += _bytes(word, unit)
                     if len(word) > MAX_WORD_UNITS:
                         raise UserError(f"{path} has a word over {MAX_WORD_UNITS:,} long: break it up")
                 words[word] += count
-        if units * BYTES_PER_UNIT > free:
+        if distinct_bytes * MEMORY_PER_BYTE > free:
             raise UserError(
                 f"{path} has more distinct words than {free / 1e9:.1f} GB of free memory can train on: "
                 "train on a part of it"
