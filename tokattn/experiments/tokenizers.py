@@ -83,8 +83,10 @@ class Tokenizers(Experiment):
     def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
         # Ratios need the other rows' counts, so a run is counted whole or not at all.
         if len(done) < self.count():
-            for row in languages.count_rows(self.files, self.settings.tokenizers, self.english):
-                yield row | (self.costs(row["tokens"]) if row["status"] == "ok" else {})
+            rows = list(languages.count_rows(self.files, self.settings.tokenizers, self.english))
+            uncounted = {} if any(row["status"] == "ok" for row in rows) else {"status": "error"}
+            for row in rows:
+                yield row | (self.costs(row["tokens"]) if row["status"] == "ok" else uncounted)
 
     def costs(self, tokens: int) -> Row:
         """Of one language's whole text, as one prompt."""
@@ -95,6 +97,13 @@ class Tokenizers(Experiment):
             "attention_flops": flops.attention if flops else None,
             "past_model_limit": bool(limit and tokens > limit),
         }
+
+    @classmethod
+    def derived(cls, table: "pd.DataFrame") -> "pd.DataFrame":
+        """A resume may have counted a tokenizer that was missing when the next one's gain was stored."""
+        rows = list(languages.with_gains(table.to_dict("records")))
+        gains = {name: [row[name] for row in rows] for name in ("gain_ratio", "gain_over")}
+        return table.assign(**gains).astype({"gain_ratio": float})
 
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:

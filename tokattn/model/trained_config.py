@@ -64,7 +64,7 @@ def read(folder: Path) -> dict[str, Any]:
     stored = read_json(folder / NAME)
     if (version := stored.get("format_version")) != FORMAT_VERSION:
         raise UserError(
-            f"{folder / NAME} has format version {version}, not {FORMAT_VERSION}: upgrade tokattn"
+            f"{folder / NAME} has format version {version!r}, not {FORMAT_VERSION}: upgrade tokattn"
         )
 
     def variant(entry: dict[str, Any]) -> Variant:
@@ -73,9 +73,12 @@ def read(folder: Path) -> dict[str, Any]:
         return pattern.configure(pattern.resolve(str(entry["built_in"])), entry["settings"])[0]
 
     try:
-        return stored["model"] | {"attention": [variant(entry) for entry in stored["model"]["attention"]]}
+        # One that is missing must not take its default: the weights would still load, and be misread.
+        if missing := {*FIELDS, "rope_scaling"} - {*stored["model"]}:
+            raise KeyError(min(missing))
+        return stored["model"] | {"attention": list(map(variant, stored["model"]["attention"]))}
     except (KeyError, TypeError) as error:
-        raise UserError(f"{folder / NAME} is damaged: it lacks {error}") from error
+        raise UserError(f"{folder / NAME} is damaged: it lacks {error}; copy it again") from error
 
 
 def latest(folder: Path) -> Path | None:

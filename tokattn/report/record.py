@@ -22,7 +22,7 @@ MENDS = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "make room, and resume into the same folder"),
     **dict.fromkeys(
         (errno.EROFS, errno.EACCES, errno.EEXIST, errno.ENOTDIR),
-        "set hydra.run.dir to a folder that you can write",
+        "make it a folder that you can write, or set another hydra.run.dir",
     ),
 }
 Row = dict[str, Any]
@@ -36,7 +36,7 @@ def _parse(text: bytes, where: str) -> Row:
         raise UserError(f"{where} is not a tokattn record: restore or remove it") from error
     if version != FORMAT_VERSION:
         raise UserError(
-            f"{where} has format version {version}, and this is {FORMAT_VERSION}: upgrade tokattn"
+            f"{where} has format version {version!r}, and this is {FORMAT_VERSION}: upgrade tokattn"
         )
     return {sys.intern(key): value for key, value in entry.items()}  # long runs share their columns' names
 
@@ -48,7 +48,7 @@ def _dump(entry: Row, indent: int | None = None) -> bytes:
 
 def _is_torn(line: bytes) -> bool:
     """A last line that a crash cut short. It was never a finished row."""
-    if line.endswith(b"\n"):
+    if line.endswith(b"\n") or b"\r" in line:  # with old Mac line ends, the whole record is one line
         return False
     with contextlib.suppress(ValueError):
         return not json.loads(line)

@@ -1,5 +1,6 @@
 """Weights & Biases. Only numbers and listed labels are sent, and a failure here never stops a run."""
 
+import logging
 import os
 import warnings
 from collections.abc import Callable, Collection
@@ -46,6 +47,7 @@ class Tracker:
 
     def _start(self) -> Any:
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # it reports home even when offline
+        logging.raiseExceptions = False  # on a full disk, its debug log would print a traceback a line
         import wandb
 
         if self._settings.mode == "online" and not wandb.login(prompt=False):
@@ -74,7 +76,9 @@ class Tracker:
         except Exception as error:  # noqa: BLE001
             self._off = True
             warnings.warn(
-                f"W&B logging stopped ({first_line(error)}); the results are unaffected", stacklevel=1
+                f"W&B logging stopped ({first_line(error):.200}); the results are unaffected, "
+                "and running again into the same folder logs them all",
+                stacklevel=1,
             )
 
     def _may_send(self, column: str, value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,10 +48,23 @@ def english_of(files: Mapping[str, Path], named: str | None) -> str | None:
 
 
 def count_rows(files: Mapping[str, Path], names: Sequence[str], english: str | None) -> Iterator[Row]:
+    return with_gains(_counted(files, names, english))
+
+
+def with_gains(rows: Iterable[Row]) -> Iterator[Row]:
     """A tokenizer's gain is over the one before it in the list, of those that could be loaded."""
+    latest: dict[str, Row] = {}
+    for row in rows:
+        if row["status"] == "ok":
+            before, latest[row["language"]] = latest.get(row["language"]), row
+            row["gain_ratio"] = _ratio(before["tokens"], row["tokens"]) if before else None
+            row["gain_over"] = before["tokenizer"] if before else None
+        yield row
+
+
+def _counted(files: Mapping[str, Path], names: Sequence[str], english: str | None) -> Iterator[Row]:
     languages = sorted(files, key=lambda language: language != english)
     sizes = {language: _size(files[language]) for language in languages}
-    before: dict[str, Row] = {}
     for name in names:
         try:
             tokenizer = load_tokenizer(name)
@@ -67,12 +80,9 @@ def count_rows(files: Mapping[str, Path], names: Sequence[str], english: str | N
                 "tokens_per_word": _ratio(tokens, size["words"]),
                 "tokens_per_character": _ratio(tokens, size["characters"]),
                 "english_ratio": _ratio(tokens, rows[english]["tokens"]) if english else None,
-                "gain_ratio": _ratio(before[language]["tokens"], tokens) if before else None,
-                "gain_over": before[language]["tokenizer"] if before else None,
                 "round_trip_share": _round_trip_share(tokenizer, files[language]),
             }
             yield row
-        before = rows
 
 
 def count_file(tokenizer: Tokenizer, path: Path) -> int:

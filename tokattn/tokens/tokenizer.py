@@ -176,11 +176,12 @@ def _download(hub_id: str) -> Path:
         raise UserError(
             f"tokenizer {hub_id!r} is not a file, a folder, a hub id (owner/name) or one of {known}"
         )
-    from huggingface_hub import errors, hf_hub_download, utils
+    from huggingface_hub import errors, snapshot_download, utils
 
     try:
         with utils.disable_progress_bars():
-            return Path(hf_hub_download(hub_id, FILE))
+            # Offline, hf_hub_download would retry for half a minute.
+            return Path(snapshot_download(hub_id, allow_patterns=[FILE]), FILE).resolve(strict=True)
     except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise UserError(
             f"tokenizer {hub_id} could not be downloaded ({type(error).__name__}): "

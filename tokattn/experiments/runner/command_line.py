@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -62,6 +63,7 @@ def main(hydra_main: Callable[[], None]) -> int:
         arguments = [argument.replace("hydra.run.dir=", "hydra.sweep.dir=", 1) for argument in arguments]
     sys.argv[1:], _failures = arguments, []
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, so that errors are worded here
+    warnings.formatwarning = lambda message, *where, **more: f"warning: {message}\n"
     try:
         hydra_main()
     except KeyboardInterrupt:
