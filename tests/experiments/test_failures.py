@@ -34,6 +34,10 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 @pytest.fixture
 def stored(tmp_path):
     return shutil.copytree(ROOT / "tests/experiments/format_1", tmp_path / "stored")
@@ -56,7 +60,7 @@ def test_a_checkpoint_that_does_not_fit_is_retried_and_keeps_its_tokenizer(run, 
         failed = run("train", *SHAPE, *TRAIN, f"tokenizer={path}")
     assert failed.table.status.tolist() == ["ok", "error"]
     assert "(File too large): make room" in failed.table.reason[1]
-    assert sorted(os.listdir(failed.folder / "checkpoints")) == ["tokattn.json", "tokenizer.json"]
+    assert names(failed.folder / "checkpoints") == ["tokattn.json", "tokenizer.json"]
     assert run("train", *SHAPE, *TRAIN, f"tokenizer={path}").table.status.tolist() == ["ok", "ok"]
 
     path.unlink()
@@ -71,7 +75,7 @@ def test_a_refused_run_leaves_nothing_behind(run, tmp_path):
     for folder in ("new/run", "."):
         with pytest.raises(UserError, match="cannot hold the bytes"):
             run("bpe", "vocab_size=9", folder=folder)
-    assert os.listdir(tmp_path) == ["notes.txt"]
+    assert names(tmp_path) == ["notes.txt"]
 
 
 def test_a_folder_that_cannot_be_made_gets_its_mend(tmp_path):
@@ -130,7 +134,7 @@ def test_a_last_step_that_diverges_is_an_error_and_is_not_saved(run):
     results = run("train", *SHAPE, *TRAIN, "train.steps=1", "train.learning_rate=1e6", "dtype=float16")
     assert results.table.status.tolist() == ["ok", "error"]
     assert "not finite by step 1" in results.table.reason[1]
-    assert os.listdir(results.folder / "checkpoints") == ["tokattn.json"]
+    assert names(results.folder / "checkpoints") == ["tokattn.json"]
 
 
 def test_a_float32_state_is_not_given_a_16_bit_caches_error(run):
