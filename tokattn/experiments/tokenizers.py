@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tokattn.errors import UserError
-from tokattn.experiments.runner.axes import base_model
 from tokattn.experiments.runner.experiment import Experiment, Request, Settings
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
@@ -61,10 +60,12 @@ class Tokenizers(Experiment):
         settings.tokenizers = languages.checked_names([named] if isinstance(named, str) else named)
         if not 0 <= settings.input_per_million_usd < math.inf:
             raise UserError(f"input_per_million_usd={settings.input_per_million_usd} must be 0 or more")
-        self.config = base_model(settings.model).changed(dtype=settings.dtype).config
         self.files = corpus_files(settings.corpus)
         self.english = languages.english_of(self.files, settings.english)
         self.public_columns = public_labels(vars(settings))  # type: ignore[misc]
+        from tokattn.experiments.runner.axes import base_model  # it imports JAX, which the checks above spare
+
+        self.config = base_model(settings.model).changed(dtype=settings.dtype).config
 
     def identity(self) -> Row:
         local = {name: local_file(name) for name in self.settings.tokenizers}
