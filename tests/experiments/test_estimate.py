@@ -78,3 +78,8 @@ def test_undeclared_costs_are_empty(run, undrawn):
 def test_settings_without_effect_are_refused(run, overrides, named):
     with pytest.raises(tokattn.UserError, match=named):
         run("estimate", *overrides)
+
+
+def test_the_report_states_the_settings_that_have_no_column(run, undrawn):
+    results = run("estimate", "sweep.attention=[full,latent]", "attention_settings.latent.kv_rank=512")
+    assert "kv_rank=512" in " ".join(results.report.findings)

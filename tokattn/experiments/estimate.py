@@ -15,6 +15,7 @@ from tokattn.experiments.runner import summary
 from tokattn.experiments.runner.axes import Axes, AxisSettings
 from tokattn.experiments.runner.experiment import Experiment, Request
 from tokattn.experiments.runner.sweep import Sweep
+from tokattn.experiments.variants import variant_settings
 from tokattn.measure.point import Point, Row
 from tokattn.model.estimating import require_kv_heads_matter
 from tokattn.model.source import Source
@@ -85,6 +86,7 @@ class Estimates(Experiment):
         points = axes.points("cpu", {"context": lengths, "dtype": [self.hardware.usual_dtype]})
         if axes.is_chosen("kv_heads"):
             require_kv_heads_matter([point.config for point in points])
+        self._variants = [variant for point in points for variant in point.config.attention]
         self._rows = [self._row(point) for point in points]
 
     def _row(self, point: Point) -> Row:
@@ -94,6 +96,9 @@ class Estimates(Experiment):
     def identity(self) -> Row:
         # The rows cost nothing to make, and they notice an edited config.json or variant.
         return super().identity() | {"estimates": hashlib.sha256(repr(self._rows).encode()).hexdigest()[:12]}
+
+    def notes(self) -> Row:
+        return {"variants": list(dict.fromkeys(map(repr, self._variants)))}
 
     def count(self) -> int:
         return len(self._rows)
@@ -110,6 +115,7 @@ class Estimates(Experiment):
                 *(summary.named(label, " ".join(findings(part))) for label, part in parts),
                 *dict.fromkeys(note for notes in table.notes for note in notes),
                 *limit(table),
+                *variant_settings(description["notes"].get("variants", [])),
                 "Times are the roofline of the datasheet: a floor, which a real run exceeds.",
             ],
             tables=[
@@ -172,10 +178,15 @@ def chart(parts: figures.Series, subject: str, memory_bytes: float) -> Chart:
     if not any(part.prefill_roofline_s.notna().any() for _, part in parts):
         titles = {column: title for column, title in titles.items() if column in MEMORY}
     figure, axes = figures.panels(len(titles), columns=2)
-    axes[1].axhline(memory_bytes, color="#444444", linewidth=0.8, linestyle="--", label="device memory")
-    axes[1].legend(frameon=False, fontsize=8.5)
+    axes[1].axhline(memory_bytes, color="#444444", linewidth=0.8, linestyle="--")
+    place: dict[str, Any] = {
+        "xycoords": ("axes fraction", "data"),
+        "xytext": (4, -3),
+        "textcoords": "offset points",
+    }
+    axes[1].annotate("device memory", (0, memory_bytes), **place, va="top", fontsize=8.5)
     for ax, (column, title) in zip(axes, titles.items(), strict=True):
-        for index, (_, part) in enumerate(parts):  # a band alone would not show a lone point
+        for index, (_, part) in enumerate(parts):  # bands alone are hard to tell apart
             ax.plot(part.context, part[column].astype(float), **figures.style(index), **POINT)
         figures.scaling(ax, parts, "context", title, predicted=column)
     figure.suptitle(figures.literal(subject), fontsize=11)

@@ -1,6 +1,6 @@
 """The context sweep across attention variants, set against full attention, with a picture of each mask."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -45,7 +45,12 @@ class Variants(ContextSweep):
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:
         report, notes = super().report(table, description), description["notes"]
-        report.findings = [*findings(table), *summary.kv_agreement(table), *summary.caveats(table, TIMINGS)]
+        report.findings = [
+            *findings(table),
+            *variant_settings(description["settings"]["variants"]),
+            *summary.kv_agreement(table),
+            *summary.caveats(table, TIMINGS),
+        ]
         report.tables[:0] = against_full_table(table)
         if masks := notes["masks"]:
             figure, axes = figures.panels(len(masks), columns=4)
@@ -55,6 +60,12 @@ class Variants(ContextSweep):
                 picture.draw(ax, pixels.reshape(round(pixels.size**0.5), -1), notes["mask_tokens"], name)
             report.charts.append(Chart("masks", "The keys that each query sees.", figure))
         return report
+
+
+def variant_settings(variants: Iterable[str]) -> Iterator[str]:
+    """Of a variant's settings only the window is a column, and a default may not suit the model."""
+    if tuned := [variant for variant in variants if "=" in variant]:
+        yield f"Attention settings: {'; '.join(tuned)}."
 
 
 def full_beside(table: "pd.DataFrame", row: "pd.Series") -> "pd.Series | None":
