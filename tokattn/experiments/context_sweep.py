@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.sweep import Sweep
+from tokattn.experiments.runner.rounds import Timed
 from tokattn.measure import fits
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
@@ -45,7 +45,7 @@ FITTED = ("attention_compiled_bytes", "attention_measured_bytes", "kv_measured_b
 TIMINGS = ("attention", "prefill", "decode_per_token")
 
 
-class ContextSweep(Sweep):
+class ContextSweep(Timed):
     columns = ("params", "scores_predicted_bytes", "kv_predicted_bytes", *MEMORY, "peak_method", *TIME)
 
     @staticmethod
@@ -56,11 +56,11 @@ class ContextSweep(Sweep):
 
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        parts = summary.series(summary.at_best_ceilings(table), "context")
+        parts = summary.series(table, "context")
         exponents = summary.fits(parts, [*FITTED, *(f"{name}_s" for name in TIMINGS)])
         findings = [summary.named(label, text) for label, part in parts if (text := " ".join(scaling(part)))]
         return Report(
-            findings=[*findings, *summary.kv_agreement(table), *summary.caveats(table, TIMINGS)],
+            findings=[*findings, *summary.kv_agreement(table), *summary.caveats(table)],
             tables=[
                 summary.table_of(
                     "memory", "Memory: one layer's attention, and the whole model", table, MEMORY
@@ -122,4 +122,4 @@ def time_chart(parts: figures.Series) -> Chart:
     ):
         figures.scaling(ax, parts, "context", title, f"{name}_s", predicted=f"{name}_roofline_s")
     figures.legend(figure, [label for label, _ in parts], predicted="roofline", measured="measured")
-    return Chart("time", "Median times, with bars from the 10th to the 90th percentile.", figure)
+    return Chart("time", "Median times. Bars show where another run's median should fall.", figure)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tokattn.errors import UserError
 from tokattn.experiments.runner import summary
 from tokattn.experiments.runner.experiment import Request
-from tokattn.experiments.runner.sweep import Sweep
+from tokattn.experiments.runner.rounds import Timed
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
@@ -34,7 +34,7 @@ TAKEOVER = {
 _takeovers: dict[ModelConfig, int | None] = {}
 
 
-class DModelSweep(Sweep):
+class DModelSweep(Timed):
     columns = (*WHOLE, *SPLIT, *TAKEOVER)
     without = ("mesh",)
 
@@ -51,7 +51,7 @@ class DModelSweep(Sweep):
         yield from inference(point, conditions, attention=False)
         split, predicted = layer_split.split_times(point, conditions), layer_split.predicted_takeover(point)
         yield split | {"takeover_predicted_tokens": predicted}
-        if predicted and "projections_s" in split:
+        if predicted and "projections_s" in split and conditions.first:
             # The search is slow, and of the position schemes only ALiBi changes what it times.
             same = dataclasses.replace(
                 point.config, position="alibi" if point.config.position == "alibi" else "none"
@@ -66,12 +66,10 @@ class DModelSweep(Sweep):
 
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        parts = summary.series(
-            summary.at_best_ceilings(table), "d_model", "kv_heads" if follows_width(table) else "d_model"
-        )
+        parts = summary.series(table, "d_model", "kv_heads" if follows_width(table) else "d_model")
         exponents = summary.fits(parts, ["params", "kv_measured_bytes", "prefill_s", *SPLIT], x="d_model")
         return Report(
-            [*findings(table, parts), *summary.caveats(table, ["prefill", "decode_per_token"])],
+            [*findings(table, parts), *summary.caveats(table)],
             [
                 summary.table_of("width", "The whole model", table, WHOLE),
                 summary.table_of(

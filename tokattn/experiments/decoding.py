@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.sweep import INFERENCE_ONLY, Sweep
+from tokattn.experiments.runner.rounds import Timed
+from tokattn.experiments.runner.sweep import INFERENCE_ONLY
 from tokattn.measure import predictions
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
@@ -27,7 +28,7 @@ HEADERS = {
 }
 
 
-class Decoding(Sweep):
+class Decoding(Timed):
     columns = (*HEADERS, "decode_attention_flops", "difference_logits")
     without = INFERENCE_ONLY
 
@@ -40,12 +41,13 @@ class Decoding(Sweep):
         from tokattn.model.generation import generate
 
         yield predictions.model_columns(point, conditions.device.memory_bytes)
-        prefill, decoding = stages.Prefill(point), stages.Decode(point, conditions.new_tokens)
+        prefill = stages.compiled(stages.Prefill, point)
+        decoding = stages.compiled(stages.Decode, point, conditions.new_tokens)
         yield decoding.columns
         conditions.require_room(max(prefill.program.peak_bytes, decoding.program.peak_bytes))
         model = stages.weights(point)
         yield decoding.time(model, *prefill.fill(model)[1:], conditions.budget)
-        if point.decoding == "naive":
+        if point.decoding == "naive" and conditions.first:
             new = min(COMPARED_TOKENS, point.context)
             prompt = stages.prompt(point)[0][:, : point.context - new + 1]
             cached, naive = (generate(model, prompt, new, way, return_logits=True) for way in (True, False))
@@ -68,7 +70,7 @@ class Decoding(Sweep):
                 table.loc[part.index[part.decoding == "cached"], "speedup_ratio"] = (
                     times["naive"] / times["cached"]
                 )
-        return table
+        return super().derived(table)
 
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:
@@ -87,7 +89,7 @@ class Decoding(Sweep):
             "Steps are timed at exact lengths. The sum interpolates between them, and is not itself timed."
         )
         return Report(
-            [*findings(table, parts), *summary.caveats(table, ["decode_per_token"])],
+            [*findings(table, parts), *summary.caveats(table)],
             [summary.table_of("decoding", title, table, HEADERS), *summary.fits_table(exponents)],
             [Chart("decoding", caption, figure)],
             exponents,

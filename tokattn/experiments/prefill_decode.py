@@ -1,6 +1,5 @@
 """Why output costs more than input: a prompt shares each read of the weights, and a new token cannot."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,9 +8,9 @@ import numpy as np
 
 from tokattn.errors import UserError
 from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.sweep import Sweep, SweepSettings
+from tokattn.experiments.runner.rounds import Timed
+from tokattn.experiments.runner.sweep import SweepSettings
 from tokattn.measure.point import Conditions, Point, Row
-from tokattn.measure.worker import Job
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
 from tokattn.report.units import human
@@ -54,36 +53,32 @@ def compute_bound_batch(point: Point, flops_per_byte: float) -> int | None:
     return last + 1 if last < LARGEST_BATCH else None
 
 
-def measure(point: Point, conditions: Conditions, hourly_price_usd: float) -> Iterator[Row]:
-    from tokattn.measure.inference import inference
-
-    row: Row = {}
-    for columns in inference(point, conditions, attention=False):
-        row |= columns
-        yield columns
-    input_s, output_s = row["prefill_s"] / point.context, row["decode_per_token_s"]
-    million_usd_per_s = 1e6 / point.batch * hourly_price_usd / 3600
-    yield {
-        "output_to_input_ratio": output_s / input_s,
-        "million_input_tokens_usd": input_s * million_usd_per_s,
-        "million_output_tokens_usd": output_s * million_usd_per_s,
-        "compute_bound_batch": compute_bound_batch(
-            point, row["ceiling_flops_per_s"] / row["ceiling_bytes_per_s"]
-        ),
-    }
-
-
-class PrefillDecode(Sweep):
+class PrefillDecode(Timed):
     Settings = PrefillDecodeSettings
     columns = (*HEADERS, "compute_bound_batch", "decode_flops")
     without = ("mesh",)
-    public_settings = (*Sweep.public_settings, "hourly_price_usd")
+    public_settings = (*Timed.public_settings, "hourly_price_usd")
 
     def contexts(self, platform: str) -> list[int]:
         return [64, 256] if platform == "cpu" else [256, 1024]
 
-    def job(self, point: Point, conditions: Conditions) -> Job:
-        return functools.partial(measure, point, conditions, self.settings.hourly_price_usd)
+    @staticmethod
+    def measure(point: Point, conditions: Conditions) -> Iterator[Row]:
+        from tokattn.measure.inference import inference
+
+        return inference(point, conditions, attention=False)
+
+    def finished(self, point: Point, row: Row) -> Row:
+        input_s, output_s = row["prefill_s"] / point.context, row["decode_per_token_s"]
+        million_usd_per_s = 1e6 / point.batch * self.settings.hourly_price_usd / 3600
+        return {
+            "output_to_input_ratio": output_s / input_s,
+            "million_input_tokens_usd": input_s * million_usd_per_s,
+            "million_output_tokens_usd": output_s * million_usd_per_s,
+            "compute_bound_batch": compute_bound_batch(
+                point, row["ceiling_flops_per_s"] / row["ceiling_bytes_per_s"]
+            ),
+        }
 
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:
@@ -94,7 +89,7 @@ class PrefillDecode(Sweep):
             [
                 *(summary.named(label, " ".join(findings(part))) for label, part in parts),
                 *roofline_agreement(timed),
-                *summary.caveats(table, ["prefill", "decode_per_token"]),
+                *summary.caveats(table),
             ],
             [summary.table_of("prefill_decode", f"Time, and cost at {price} an hour", table, HEADERS)],
             [chart(timed, parts)] if parts else [],

@@ -72,7 +72,7 @@ def measure(point: Point, conditions: Conditions, task: Recall, recipe: Recipe) 
 
 class Quality(Trained):
     columns = (*RECALL, *COSTS, "reach_tokens")
-    without = ("data", "tokenizer", "cache_dtype", *INFERENCE_ONLY, "train.eval_every")
+    without = ("data", "tokenizer", "cache_dtype", *INFERENCE_ONLY, "train.eval_every", "timing.rounds")
 
     def parts(self, point: Point) -> list[Row]:
         return [{}]
@@ -93,7 +93,7 @@ class Quality(Trained):
         headers |= {"lowest_share": "lowest seed", "highest_share": "highest seed", **RECALL}
         title = f"Means over {scored.seed.nunique()} seeds; chance is {scored.chance_share.iloc[0]:.1%}"
         return Report(
-            [*findings(means), *summary.caveats(table, ["decode_per_token"])],
+            [*findings(means), *summary.caveats(table)],
             [Table("quality", title, means, headers)],
             [chart(means, parts)],
         )

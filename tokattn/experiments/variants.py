@@ -8,7 +8,7 @@ import numpy as np
 from tokattn.attention import picture
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.experiments.compare import ratio
-from tokattn.experiments.context_sweep import TIMINGS, ContextSweep
+from tokattn.experiments.context_sweep import ContextSweep
 from tokattn.experiments.runner import summary
 from tokattn.measure.point import Row
 from tokattn.report import figures
@@ -49,7 +49,7 @@ class Variants(ContextSweep):
             *findings(table),
             *variant_settings(description["settings"]["variants"]),
             *summary.kv_agreement(table),
-            *summary.caveats(table, TIMINGS),
+            *summary.caveats(table),
         ]
         report.tables[:0] = against_full_table(table)
         if masks := notes["masks"]:

@@ -12,7 +12,7 @@ from tokattn.attention.dense import Dense
 from tokattn.measure import timing
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.measure.program import Program
-from tokattn.measure.stages import AttentionAlone, random_inputs
+from tokattn.measure.stages import AttentionAlone, compiled, random_inputs
 from tokattn.model.transformer import Block
 from tokattn.theory import costs
 
@@ -24,35 +24,38 @@ def _block(config: Any, variant: Any) -> Block:
     return Block(config, variant, nnx.Rngs(0))
 
 
+def _modules(point: Point, part: str) -> tuple[list[Any], list[jax.ShapeDtypeStruct]]:
+    """The MLP or the attention's matrices, and the shape of each one's input."""
+    block = _block(point.config, point.variant)
+    inside = jax.tree.leaves(block.attention, lambda module: isinstance(module, Dense))
+    matrices = [(module, module.weight.shape[1]) for module in inside if isinstance(module, Dense)]
+    parts = [(block.mlp, point.config.d_model)] if part == "mlp" else matrices
+    shapes = [(point.batch, point.context, width) for _, width in parts]
+    return [module for module, _ in parts], [
+        jax.ShapeDtypeStruct(shape, point.config.dtype) for shape in shapes
+    ]
+
+
+def _program(point: Point, part: str) -> Program:
+    return Program(
+        lambda modules, xs: [m(x) for m, x in zip(modules, xs, strict=True)], *_modules(point, part)
+    )
+
+
 def split_times(point: Point, conditions: Conditions) -> Row:
     """Empty for a variant that does not say what its attention alone is."""
-    alone = AttentionAlone(point)
+    alone = compiled(AttentionAlone, point)
     if alone.program is None:
         return {}
     conditions.require_room(alone.peak_bytes)
-    block = _block(point.config, point.variant)
-    matrices = [
-        m for m in jax.tree.leaves(block.attention, lambda m: isinstance(m, Dense)) if isinstance(m, Dense)
-    ]
-
-    def timed(name: str, modules: list[Any], widths: list[int]) -> Row:
-        if not modules:
-            return {}
-        shapes = [
-            jax.ShapeDtypeStruct((point.batch, point.context, width), point.config.dtype) for width in widths
-        ]
-        program = Program(
-            lambda modules, xs: [m(x) for m, x in zip(modules, xs, strict=True)], modules, shapes
-        )
-        conditions.require_room(program.peak_bytes)
-        call = program.bind(modules, random_inputs(point, shapes))
-        return timing.columns(name, timing.time_calls(call, conditions.budget))
-
-    return (
-        alone.run(conditions.budget)
-        | timed("projections", matrices, [matrix.weight.shape[1] for matrix in matrices])
-        | timed("mlp", [block.mlp], [point.config.d_model])
-    )
+    row = alone.run(conditions.budget)
+    for part in ("projections", "mlp"):
+        modules, shapes = _modules(point, part)
+        if modules:
+            program = compiled(_program, point, part)
+            conditions.require_room(program.peak_bytes)
+            row |= program.time(part, program.bind(modules, random_inputs(point, shapes)), conditions.budget)
+    return row
 
 
 def predicted_takeover(point: Point) -> int | None:

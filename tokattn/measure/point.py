@@ -44,6 +44,8 @@ class Conditions:
     training: bool = False
     mesh: MeshSettings = field(default_factory=MeshSettings)
     traces: Path | None = None  # where to save a profile
+    first: bool = True  # later rounds only time
+    probes: bool = False  # whether to try the device's ceilings too
 
     def require_room(self, needed_bytes: int) -> None:
         if needed_bytes > self.device.memory_bytes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from tokattn.measure import distributed
+from tokattn.measure import distributed, timing
 
 
 class Program:
@@ -25,7 +25,7 @@ class Program:
             out = function(*jax.tree.unflatten(structure, fixed + carried))
             return (out[0], jax.tree.leaves(out[1])) if carries else (out, [])
 
-        self._carries = carries
+        self._carries, self.has_run = carries, False
         start = time.perf_counter()
         self._compiled = (
             jax.jit(flat, donate_argnums=1, keep_unused=True, compiler_options=options)
@@ -54,6 +54,11 @@ class Program:
         def call() -> Any:
             nonlocal carried
             result, carried = self._compiled(fixed, carried)
+            self.has_run = True
             return result
 
         return call
+
+    def time(self, name: str, call: Callable[[], Any], budget: timing.Budget, per: int = 1) -> dict[str, Any]:
+        """The columns of a call that runs this program."""
+        return timing.columns(name, timing.time_calls(call, budget, warmed=self.has_run), per)

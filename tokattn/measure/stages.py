@@ -5,7 +5,7 @@ Building a stage compiles it and allocates nothing.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,9 @@ from tokattn.model.sampling import Sampler
 from tokattn.model.sharding import place_cache, place_weights
 from tokattn.model.transformer import Cache, Transformer, abstract_model, require_positions
 
+Stage = TypeVar("Stage")
 _resident: dict[Any, Transformer] = {}
+_compiled: dict[Any, Any] = {}
 
 
 def weights(point: Point) -> Transformer:
@@ -35,13 +37,22 @@ def weights(point: Point) -> Transformer:
     )
     key = (point.source.location, point.seed, shapes, modules, jax.sharding.get_abstract_mesh())
     if key not in _resident:
-        release_weights()
+        _resident.clear()
         _resident[key] = jax.block_until_ready(materialise(point.source, point.seed))
     return reconfigured(_resident[key], point.config)
 
 
-def release_weights() -> None:
+def compiled(stage: Callable[..., Stage], point: Point, *arguments: Any) -> Stage:
+    """The stage, built once for all rounds."""
+    key = (stage, repr(point), arguments)
+    if key not in _compiled:
+        _compiled[key] = stage(point, *arguments)
+    return _compiled[key]
+
+
+def release() -> None:
     _resident.clear()
+    _compiled.clear()
 
 
 def prompt(point: Point) -> tuple[Int[np.ndarray, "B T"], Int[np.ndarray, "B"]]:
@@ -69,14 +80,12 @@ class AttentionAlone:
         self.columns = {"attention_compiled_bytes": self.program and self.program.added_bytes}
 
     def run(self, budget: timing.Budget | None) -> Row:
-        """Without a budget it measures memory only."""
+        """Memory on its first run, and time if there is a budget."""
         if not (self.core and self.program):
             return {}
         call = self.program.bind(*random_inputs(self.point, self.core.inputs))
-        row = {"attention_measured_bytes": memory.rise(call)[1]}
-        return row | (
-            timing.columns("attention", timing.time_calls(call, budget, warmed=True)) if budget else {}
-        )
+        row = {} if self.program.has_run else {"attention_measured_bytes": memory.rise(call)[1]}
+        return row | (self.program.time("attention", call, budget) if budget else {})
 
 
 class Prefill:
@@ -109,10 +118,15 @@ class Prefill:
         }
         return row, logits, cache
 
-    def time(self, model: Transformer, budget: timing.Budget) -> Row:
-        """Call after `fill`, which is its warm-up."""
-        call = self.program.bind(model, *jax.device_put(prompt(self.point)))
-        return timing.columns("prefill", timing.time_calls(call, budget, warmed=True))
+    def time(self, model: Transformer, budget: timing.Budget) -> tuple[Row, Float[Array, "B V"], Cache]:
+        run, last = self.program.bind(model, *jax.device_put(prompt(self.point))), []
+
+        def call() -> Any:
+            last.clear()  # or there would have to be room for two caches
+            last.extend(run())
+            return last
+
+        return self.program.time("prefill", call, budget), last[0], last[1]
 
 
 class Decode:
@@ -153,5 +167,4 @@ class Decode:
     def time(
         self, model: Transformer, logits: Float[Array, "B V"], cache: Cache, budget: timing.Budget
     ) -> Row:
-        samples = timing.time_calls(self.bind(model, logits, cache), budget)
-        return timing.columns("decode_per_token", samples, per=self.steps)
+        return self.program.time("decode_per_token", self.bind(model, logits, cache), budget, per=self.steps)

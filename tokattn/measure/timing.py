@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +13,23 @@ from tokattn.errors import UserError, require_count
 
 SHORTEST_SAMPLE_S = 0.005  # quicker calls are queued several to a sample, or the timer would measure itself
 STEADY_ERROR = 0.01  # standard error of the median, as a share of it
+NOISY_RATIO = 1.25  # of an interval's two ends
 
 
 @dataclass
 class Budget:
     repeats: int = 3  # the fewest samples
     seconds: float = 1.0  # after which no more are started, steady or not
+    rounds: int = 1  # over which a sweep spreads those seconds
 
     def __post_init__(self) -> None:
-        require_count(**{"timing.repeats": self.repeats})
+        require_count(**{"timing.repeats": self.repeats, "timing.rounds": self.rounds})
         if not self.seconds >= 0:
             raise UserError(f"timing.seconds={self.seconds} must be 0 or more")
+
+    def of_round(self, index: int) -> "Budget":
+        """The first round has all the repeats, so that a run which is cut short leaves sound rows."""
+        return Budget(1 if index else self.repeats, self.seconds / self.rounds)
 
 
 def _sample(call: Callable[[], Any], calls: int) -> float:
@@ -59,3 +65,28 @@ def columns(name: str, samples: list[float], per: int = 1) -> dict[str, Any]:
     scaled = [sample / per for sample in samples]
     low, median, high = np.percentile(scaled, [10, 50, 90]).tolist()
     return {f"{name}_s": median, f"{name}_low_s": low, f"{name}_high_s": high, f"{name}_samples_s": scaled}
+
+
+def names(row: Mapping[str, Any]) -> list[str]:
+    """What the row has timings of."""
+    return [column.removesuffix("_samples_s") for column in row if column.endswith("_samples_s")]
+
+
+def pooled(name: str, rounds: list[list[float]]) -> dict[str, Any]:
+    """`columns` of all samples, widened to the 95% prediction interval of another run's median."""
+    row = columns(name, [sample for samples in rounds for sample in samples])
+    medians, count = [float(np.median(samples)) for samples in rounds], len(rounds)
+    if count > 1:
+        from scipy.special import stdtrit
+
+        # This run's median and the other's each err by σ/√count.
+        factor = math.exp(stdtrit(count - 1, 0.975) * np.log(medians).std(ddof=1) * (2 / count) ** 0.5)
+        row[f"{name}_low_s"] = min(row[f"{name}_low_s"], row[f"{name}_s"] / factor)
+        row[f"{name}_high_s"] = max(row[f"{name}_high_s"], row[f"{name}_s"] * factor)
+    return row | {f"{name}_rounds_s": medians}
+
+
+def noisy(row: Mapping[str, Any]) -> str | None:
+    """Names the row's timings whose interval is wide."""
+    wide = [name for name in names(row) if row[f"{name}_high_s"] > NOISY_RATIO * row[f"{name}_low_s"]]
+    return ", ".join(name.removesuffix("_per_token").replace("_", " ") for name in wide) or None

@@ -38,9 +38,8 @@ class TrainStep:
         inputs = jax.device_put(Batch(tokens, tokens[:, ::-1])), training.start(model, Recipe())
         held = memory.buffer_bytes(inputs)
         call = self.program.bind(*inputs)
-        rise = memory.rise(call)[1]
-        samples = timing.time_calls(call, budget, warmed=True)
-        return {"train_measured_bytes": rise and held + rise} | timing.columns("train_step", samples)
+        rise = None if self.program.has_run else memory.rise(call)[1]
+        return {"train_measured_bytes": rise and held + rise} | self.program.time("train_step", call, budget)
 
 
 def trainer(point: Point, conditions: Conditions, data: Data, recipe: Recipe) -> training.Trainer:
@@ -52,7 +51,7 @@ def trainer(point: Point, conditions: Conditions, data: Data, recipe: Recipe) ->
 
 
 def measure_step(point: Point, conditions: Conditions, model: Transformer) -> Iterator[Row]:
-    step = TrainStep(point)
+    step = stages.compiled(TrainStep, point)
     yield step.columns
     conditions.require_room(step.program.peak_bytes + memory.buffer_bytes(model))
     yield step.run(model, conditions.budget)

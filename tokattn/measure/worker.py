@@ -77,6 +77,8 @@ class Worker:
         ours, theirs = Pipe()
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         environment["MALLOC_ARENA_MAX"] = "1"  # see memory.method
+        # XLA takes a CPU's scratch afresh at every call. In small pages, faulting it in outlasts the work.
+        environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         for option in ("jax_default_matmul_precision", "jax_platforms"):  # a caller may have set them in code
             if value := getattr(jax.config, option):
                 environment[option.upper()] = value

@@ -138,6 +138,17 @@ class Record:
         self.rows.append(_parse(line, "the new row"))
         return self.rows[-1]
 
+    def replace_last(self, rows: Sequence[Row]) -> list[Row]:
+        """Puts rows in place of the last ones appended, all at once or not at all."""
+        self._file.seek(0)
+        lines, draft = [_dump(row) for row in rows], self.folder / f".{RESULTS}"
+        draft.write_bytes(b"".join(self._file.readlines()[: -len(rows)] + lines))
+        draft.replace(self.folder / RESULTS)
+        self._file.close()
+        self._file = (self.folder / RESULTS).open("a+b")
+        self.rows[-len(rows) :] = [_parse(line, "the new row") for line in lines]
+        return self.rows[-len(rows) :]
+
 
 def explain(error: OSError, folder: str | Path = "the run's folder") -> UserError:
     mend = MENDS.get(error.errno or 0)

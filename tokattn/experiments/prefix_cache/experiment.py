@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokattn.errors import UserError, require_choice
-from tokattn.experiments.prefix_cache import measure
-from tokattn.experiments.prefix_cache.measure import CacheSettings, SecondRequest
+from tokattn.experiments.prefix_cache.requests import CacheSettings, SecondRequest
 from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.sweep import Sweep, SweepSettings
+from tokattn.experiments.runner.rounds import Timed
+from tokattn.experiments.runner.sweep import SweepSettings
 from tokattn.measure import worker
 from tokattn.measure.point import Conditions, Point, Row
-from tokattn.prompt_cache.engine import PrefixCache
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
 from tokattn.report.units import human
@@ -63,20 +62,19 @@ def scenarios(length: int, cache: CacheSettings) -> dict[str, SecondRequest]:
     }
 
 
-class PrefixCacheExperiment(Sweep):
+class PrefixCacheExperiment(Timed):
     Settings = PrefixCacheSettings
-    keys = ("scenario", "shared_share", *Sweep.keys)
+    keys = ("scenario", "shared_share", *Timed.keys)
     columns = (*RESULTS, "prefill_flops", "uncached_flops")
     public_settings = ("sweep", "timing", "shares", "scenarios", "read_price_ratio", "cache")
-    public_columns = ("scenario", *Sweep.public_columns)
-    without = ("batch", "decoding", "new_tokens", "training")
+    public_columns = ("scenario", *Timed.public_columns)
+    without = ("batch", "decoding", "new_tokens", "training", "profile", "mesh")
 
     def contexts(self, platform: str) -> list[int]:
         return [min(CONTEXT, self.axes.base.config.position_limit or CONTEXT)]
 
     def _check(self) -> None:
         settings = self.settings
-        PrefixCache(**dataclasses.asdict(settings.cache))
         if not math.isfinite(settings.cache.ttl_s):
             raise UserError("cache.ttl_s must be finite, or nothing could expire")
         for name in settings.scenarios:
@@ -89,6 +87,9 @@ class PrefixCacheExperiment(Sweep):
             )
         if not (settings.shares or settings.scenarios):
             raise UserError("shares and scenarios are both empty: list something to measure")
+        from tokattn.prompt_cache.engine import PrefixCache  # last, since Flax is slow to import
+
+        PrefixCache(**dataclasses.asdict(settings.cache))
 
     def plan(self, platform: str) -> list[Point]:
         self._check()
@@ -101,6 +102,8 @@ class PrefixCacheExperiment(Sweep):
         ]
 
     def job(self, point: Point, conditions: Conditions) -> worker.Job:
+        from tokattn.experiments.prefix_cache import measure
+
         name, length, cache = point.axes["scenario"], point.context, self.settings.cache
         if name == ONE_TOKEN:
             return functools.partial(measure.movement, point)
@@ -110,6 +113,9 @@ class PrefixCacheExperiment(Sweep):
             request = scenarios(length, cache)[name]
         price = self.settings.read_price_ratio
         return functools.partial(measure.first_token, point, conditions, request, cache, price)
+
+    def finished(self, point: Point, row: Row) -> Row:
+        return {"time_share": row["first_token_s"] / row["uncached_s"]}
 
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:
@@ -126,7 +132,7 @@ class PrefixCacheExperiment(Sweep):
         if len(timed):
             report.findings += [
                 f"With and without the cache, logits differ by at most {timed.logit_difference.max():.2g}.",
-                *summary.caveats(timed, ("first_token", "uncached")),
+                *summary.caveats(timed),
             ]
         if len(shared):
             title, headers = "By the share of the prompt that was sent before", {"shared_share": "shared"}

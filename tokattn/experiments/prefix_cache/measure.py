@@ -1,7 +1,7 @@
 """What a prefix cache saves on a second request, and how far one changed token moves later K and V."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 import jax
 import numpy as np
@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.errors import Unsupported
+from tokattn.experiments.prefix_cache.requests import CacheSettings, SecondRequest
 from tokattn.measure import stages, timing
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.model.generation import bucket, generate, prefill
@@ -18,23 +19,6 @@ from tokattn.prompt_cache.engine import PrefixCache
 from tokattn.theory import costs
 
 MAP_TOKENS = 64
-
-
-@dataclass
-class CacheSettings:
-    block_tokens: int
-    state_tokens: int
-    min_tokens: int
-    ttl_s: float
-
-
-@dataclass(frozen=True)
-class SecondRequest:
-    """A prompt of `length` tokens is sent at each of the `earlier_s`, and then with some tokens changed."""
-
-    length: int
-    changed: range = range(0)
-    earlier_s: tuple[float, ...] = (0.0,)  # seconds before
 
 
 def _prompts(point: Point, request: SecondRequest) -> tuple[Int[np.ndarray, "1 T"], Int[np.ndarray, "1 T"]]:
@@ -62,30 +46,24 @@ def first_token(
     def send(cache: PrefixCache | None) -> Float[jax.Array, "1 1 V"]:
         return generate(model, second, 1, return_logits=True, prefix_cache=cache)[1]
 
-    difference = np.abs(np.subtract(send(used := primed.copy()), send(None))).max()
-    (reuse,) = used.last
-    flops, whole = (costs.forward_flops(config, start, length) for start in (reuse.read_tokens, 0))
-    yield {
-        "prompt_tokens": length,
-        "cache_read_tokens": reuse.read_tokens,
-        "cache_write_tokens": reuse.written_tokens,
-        "prefix_cache_bytes": used.nbytes,
-        "logit_difference": float(difference),
-        "prefill_flops": flops and flops.total,
-        "uncached_flops": whole and whole.total,
-        "flops_share": flops and whole and flops.total / whole.total,
-        "price_share": 1 - (1 - read_price) * reuse.read_tokens / length,
-    }
-    # Each sample starts from the same entries. The two take turns, so that a busy spell slows both.
-    calls = {"first_token": lambda: send(primed.copy()), "uncached": lambda: send(None)}
-    budget = conditions.budget
-    turn = timing.Budget(repeats=1, seconds=budget.seconds / budget.repeats / 2)
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(budget.repeats):
-        for name, call in calls.items():
-            samples[name] += timing.time_calls(call, turn, warmed=True)
-    row = {key: value for name in calls for key, value in timing.columns(name, samples[name]).items()}
-    yield row | {"time_share": row["first_token_s"] / row["uncached_s"]}
+    if conditions.first:
+        difference = np.abs(np.subtract(send(used := primed.copy()), send(None))).max()
+        (reuse,) = used.last
+        flops, whole = (costs.forward_flops(config, start, length) for start in (reuse.read_tokens, 0))
+        yield {
+            "prompt_tokens": length,
+            "cache_read_tokens": reuse.read_tokens,
+            "cache_write_tokens": reuse.written_tokens,
+            "prefix_cache_bytes": used.nbytes,
+            "logit_difference": float(difference),
+            "prefill_flops": flops and flops.total,
+            "uncached_flops": whole and whole.total,
+            "flops_share": flops and whole and flops.total / whole.total,
+            "price_share": 1 - (1 - read_price) * reuse.read_tokens / length,
+        }
+    # Each sample starts from the same entries.
+    for name, call in {"first_token": lambda: send(primed.copy()), "uncached": lambda: send(None)}.items():
+        yield timing.columns(name, timing.time_calls(call, conditions.budget, warmed=conditions.first))
 
 
 def _keys_and_values(model: Transformer, tokens: Int[np.ndarray, "1 T"]) -> Float[np.ndarray, "2 L T KH"]:

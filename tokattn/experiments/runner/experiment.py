@@ -49,6 +49,7 @@ class Experiment:
     # All that W&B is sent, besides the numbers in rows. Never list what may hold users' text or paths.
     public_settings: ClassVar[tuple[str, ...]] = ()
     public_columns: ClassVar[tuple[str, ...]] = ()
+    revises: ClassVar[bool] = False
 
     def __init__(self, request: Request) -> None:
         self.request, self.folder = request, request.folder
@@ -83,8 +84,11 @@ class Experiment:
         """How many rows a whole run has, if that is known beforehand."""
         return None
 
-    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
-        """Yields each row as it ends. Rows whose keys are in `done` need not be made again."""
+    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row | list[Row]]:
+        """Yields each row as it ends. Rows whose keys are in `done` need not be made again.
+
+        If the experiment `revises`, every run of rows is followed by a list of their final forms.
+        """
         raise NotImplementedError
 
     def close(self) -> None:

@@ -52,6 +52,7 @@ def _describe(experiment: Experiment, stored: Record) -> None:
 
 
 def _new_rows(experiment: Experiment, stored: Record) -> Iterator[Row]:
+    """Records rows as they come, and yields each in its final form."""
     done = {key_of(row, experiment.keys) for row in stored.rows if row["status"] not in TRIED_AGAIN}
     columns = (
         "{task.description}",
@@ -65,9 +66,13 @@ def _new_rows(experiment: Experiment, stored: Record) -> Iterator[Row]:
     with bar, stored.appending():
         task = bar.add_task(experiment.request.name, total=experiment.count(), completed=len(done))
         for row in experiment.rows(done):
-            if key_of(row, experiment.keys) not in done:
-                yield stored.append({"status": "ok", **row, "commit": commit})
+            if isinstance(row, list):
+                yield from stored.replace_last([{**final, "commit": commit} for final in row])
+            elif key_of(row, experiment.keys) not in done:
+                row = stored.append({"status": "ok", **row, "commit": commit})
                 bar.advance(task)
+                if not experiment.revises:
+                    yield row
 
 
 def _measure(experiment: Experiment, stored: Record) -> Results:

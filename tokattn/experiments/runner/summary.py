@@ -1,17 +1,17 @@
 """The pieces of a report that every sweep shares."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tokattn.experiments.runner.sweep import Sweep
 from tokattn.measure.fits import PowerLaw, power_law
+from tokattn.measure.timing import NOISY_RATIO
 from tokattn.report import figures
 from tokattn.report.content import Table
 
 if TYPE_CHECKING:
     import pandas as pd
 
-NOISY_SPREAD = 0.2  # between the 10th and 90th percentiles, as a share of the median
 LABEL_ORDER = ("attention", *(axis for axis in Sweep.keys if axis != "attention"))
 
 
@@ -29,7 +29,13 @@ def table_of(name: str, title: str, table: "pd.DataFrame", headers: Mapping[str,
     axes = [axis for axis in Sweep.keys if axis == "context" or table[axis].nunique(dropna=False) > 1]
     if "cache_dtype" in axes and (table.cache_dtype == table.dtype).all():
         axes.remove("cache_dtype")
-    return Table(name, title, table, {axis: axis for axis in axes} | dict(headers))
+    timed = any(f"{column.removesuffix('_s')}_low_s" in table for column in headers)
+    return Table(
+        name,
+        title,
+        table,
+        {axis: axis for axis in axes} | dict(headers) | ({"noisy": "noisy"} if timed else {}),
+    )
 
 
 def fit(part: "pd.DataFrame", column: str, x: str = "context") -> PowerLaw | None:
@@ -58,20 +64,6 @@ def fits_table(frame: "pd.DataFrame") -> list[Table]:
     return [Table("exponents", "Fitted exponents", shown, headers)] if len(frame) else []
 
 
-def at_best_ceilings(table: "pd.DataFrame") -> "pd.DataFrame":
-    """For figures: each row's roofline at the run's best ceilings, which early rows had not yet seen."""
-    if "ceiling_flops_per_s" not in table:
-        return table
-    best = table.groupby("dtype")[["ceiling_flops_per_s", "ceiling_bytes_per_s"]].transform("max")
-    redrawn = table.assign(attention_roofline_s=table.attention_flops / best.ceiling_flops_per_s)
-    for phase, timed in [("prefill", "prefill"), ("decode", "decode_per_token")]:
-        memory_s = table[f"{phase}_traffic_bytes"] / best.ceiling_bytes_per_s
-        redrawn[f"{timed}_roofline_s"] = (table[f"{phase}_flops"] / best.ceiling_flops_per_s).clip(
-            lower=memory_s
-        )
-    return redrawn
-
-
 def kv_agreement(table: "pd.DataFrame") -> Iterator[str]:
     both = table.dropna(subset=["kv_predicted_bytes", "kv_measured_bytes"])
     if len(both):
@@ -79,22 +71,20 @@ def kv_agreement(table: "pd.DataFrame") -> Iterator[str]:
         yield f"The KV cache's buffers equal the formula to the byte in {equal} of {len(both)} rows."
 
 
-def caveats(table: "pd.DataFrame", timings: Sequence[str] = ()) -> list[str]:
+def caveats(table: "pd.DataFrame") -> list[str]:
     """What a reader should know before trusting the numbers."""
 
     def count(column: str) -> int:
         return int(table[column].eq(True).sum()) if column in table else 0
 
     notes = []
-    spreads = [
-        (table[f"{t}_high_s"] - table[f"{t}_low_s"]) / table[f"{t}_s"]
-        for t in timings
-        if f"{t}_low_s" in table
-    ]
-    if noisy := sum(int((spread > NOISY_SPREAD).sum()) for spread in spreads):
+    if "noisy" in table and (noisy := table.noisy.notna().sum()):
         notes.append(
-            f"Noisy timings, whose samples spread by over {NOISY_SPREAD:.0%}: {noisy}. See the error bars."
+            f"{noisy} of {len(table)} rows have a noisy time, whose interval spans over {NOISY_RATIO:g}×: "
+            "see the error bars and the noisy column."
         )
+    if "rounds" in table and (single := table.rounds.eq(1).sum()):
+        notes.append(f"{single} rows were timed in one round, so their bars leave out the machine's drift.")
     if cached := count("fits_processor_cache"):
         notes.append(
             f"In {cached} of {len(table)} rows, weights and KV fit in the processor's cache, "

@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import operator
 import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from tokattn.attention import kernels, pattern
 from tokattn.attention.variant import Variant
@@ -17,12 +18,14 @@ from tokattn.errors import UserError, require_count
 from tokattn.experiments.runner.axes import AXES, Axes, AxisSettings
 from tokattn.experiments.runner.experiment import Experiment, Request
 from tokattn.measure import device as devices
-from tokattn.measure import worker
+from tokattn.measure import timing, worker
 from tokattn.measure.distributed import MeshSettings
 from tokattn.measure.point import Conditions, Point, Row
-from tokattn.measure.timing import Budget
 from tokattn.report.record import key_of
 from tokattn.theory import costs
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Settings that only `inference` reads, and those that only something timed does.
 INFERENCE_ONLY = ("training", "profile", "mesh")
@@ -52,7 +55,7 @@ class SweepSettings(AxisSettings):
     profile: bool
     mesh: MeshSettings
     new_tokens: int
-    timing: Budget
+    timing: timing.Budget
     limits: Limits
 
 
@@ -194,13 +197,11 @@ class Sweep(Experiment):
     def job(self, point: Point, conditions: Conditions) -> worker.Job:
         return functools.partial(self.measure, point, conditions)
 
-    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
-        for point in self.points:
-            if key_of(point.axes, self.keys) not in done:
-                row = self.blank_row(point)
-                for columns in self.attempt(point):
-                    row |= columns
-                yield row
+    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row | list[Row]]:
+        return (self.row(point) for point in self.points if key_of(point.axes, self.keys) not in done)
+
+    def row(self, point: Point, round_: int = 0, probes: bool = False) -> Row:
+        return functools.reduce(operator.or_, self.attempt(point, round_, probes), self.blank_row(point))
 
     def label(self, point: Point) -> str:
         """A folder name made of the axes that vary. Empty if there is only one point."""
@@ -218,28 +219,37 @@ class Sweep(Experiment):
             "device_memory_bytes": self.device.memory_bytes,
         }
 
-    def attempt(self, point: Point) -> Iterator[Row]:
+    def attempt(self, point: Point, round_: int = 0, probes: bool = False) -> Iterator[Row]:
         """What the point's job yields and then, if it fails, its status and reason."""
-        settings = self.settings
-        traces = self.folder / "traces" / self.label(point) if settings.profile else None
+        settings, first = self.settings, round_ == 0
+        traces = self.folder / "traces" / self.label(point) if settings.profile and first else None
+        budget = settings.timing.of_round(round_) if self.revises else settings.timing
         conditions = Conditions(
-            self.device, settings.timing, settings.new_tokens, settings.training, settings.mesh, traces
+            self.device, budget, settings.new_tokens, settings.training, settings.mesh, traces, first, probes
         )
-        if self.device.peak_method == "allocator":
-            self.close()  # an allocator's high-water mark falls only with its process
+        if self.device.peak_method == "allocator" and first:
+            self.release()  # an allocator's high-water mark falls only with its process
         try:
             yield from self._run(self.job(point, conditions), settings.limits.timeout_s)
         except worker.Failure as failure:
             yield {"status": failure.status, "reason": failure.reason}
 
-    def close(self) -> None:
+    def release(self) -> None:
+        """Frees the weights and programs that earlier points left on the device."""
         if self._worker:
             self._worker.stop()
         else:
-            from tokattn.measure import inference, stages
+            from tokattn.measure import stages
 
-            stages.release_weights()
-            inference.best_ceilings.clear()
+            stages.release()
+
+    def close(self) -> None:
+        self.release()
+
+    @classmethod
+    def derived(cls, table: "pd.DataFrame") -> "pd.DataFrame":
+        rows = table.to_dict("records")
+        return table.assign(noisy=list(map(timing.noisy, rows))) if any(map(timing.names, rows)) else table
 
 
 class Stepwise(Sweep):
