@@ -1,12 +1,13 @@
 import gzip
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
-from support import IN_PROCESS, cli
+from support import IN_PROCESS, cli, command
 
 from tokattn.measure.distributed import communication_bytes
 
@@ -38,6 +39,48 @@ def test_rows_give_bytes_per_device_and_communication(tmp_path):
     assert row.kv_per_device_bytes == row.kv_predicted_bytes / 2
     # In a ring of two, each device receives the other's keys and values once.
     assert row.kv_per_device_bytes <= row.prefill_communication_bytes < 1.1 * row.kv_per_device_bytes
+
+
+def on_two_processes(folder, *settings, second=()):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"processes.coordinator=127.0.0.1:{free.getsockname()[1]}"
+    shared = [
+        "+experiment=context_sweep",
+        *IN_PROCESS,
+        "model.layers=1",
+        "processes.count=2",
+        address,
+        *settings,
+    ]
+    processes = [
+        subprocess.Popen(
+            command(*shared, *own, f"processes.index={index}", f"hydra.run.dir={index}"),
+            cwd=folder,
+            env=on_cpus(1),
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for index, own in enumerate([(), second])
+    ]
+    try:
+        return [(process.communicate(timeout=150)[1], process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_two_processes_share_a_mesh_and_one_writes(tmp_path):
+    ends = on_two_processes(tmp_path, "context=64", "mesh.sequence=2", "timing.rounds=2")
+    assert [code for _, code in ends] == [0, 0], ends
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+    naive, ring = pd.read_csv(tmp_path / "0/results.csv").itertuples()
+    assert (naive.status, ring.status, ring.devices, ring.rounds) == ("unsupported", "ok", 2, 2)
+    assert ring.kv_measured_bytes == ring.kv_predicted_bytes == 2 * ring.kv_per_device_bytes
+
+
+def test_processes_with_different_settings_refuse_to_run(tmp_path):
+    ends = on_two_processes(tmp_path, "mesh.tensor=2", second=["seed=1"])
+    assert all(code == 1 and "different settings" in errors for errors, code in ends), ends
 
 
 def test_collectives_are_counted_by_their_results():

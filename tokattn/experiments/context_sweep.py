@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.rounds import Timed
+from tokattn.experiments.runner.hosts import AcrossHosts
 from tokattn.measure import fits
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
@@ -45,7 +45,7 @@ FITTED = ("attention_compiled_bytes", "attention_measured_bytes", "kv_measured_b
 TIMINGS = ("attention", "prefill", "decode_per_token")
 
 
-class ContextSweep(Timed):
+class ContextSweep(AcrossHosts):
     columns = ("params", "scores_predicted_bytes", "kv_predicted_bytes", *MEMORY, "peak_method", *TIME)
 
     @staticmethod

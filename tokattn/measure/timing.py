@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from tokattn.errors import UserError, require_count
+from tokattn.measure import processes
 
 SHORTEST_SAMPLE_S = 0.005  # quicker calls are queued several to a sample, or the timer would measure itself
 STEADY_ERROR = 0.01  # standard error of the median, as a share of it
@@ -37,7 +38,8 @@ def _sample(call: Callable[[], Any], calls: int) -> float:
     for _ in range(calls - 1):
         call()
     jax.block_until_ready(call())
-    return (time.perf_counter() - start) / calls
+    # Processes that share a mesh must take equally many samples, so all go by the slowest clock.
+    return max(processes.exchange(time.perf_counter() - start)) / calls
 
 
 def _is_steady(samples: list[float]) -> bool:

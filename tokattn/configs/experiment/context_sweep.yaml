@@ -8,3 +8,5 @@ about: Attention memory, KV cache, prefill and decode time as the context grows
 
 sweep:
   kernel: [naive, blockwise]
+
+processes: {count: 1, index: 0, coordinator: null}  # for a mesh over several hosts

@@ -42,6 +42,8 @@ def job(config: DictConfig) -> None:
     except KeyboardInterrupt:
         print(f"interrupted: to resume, run the same command with hydra.run.dir={folder}", file=sys.stderr)
         raise
+    if results is None:
+        return
     results.show(Console(width=None if sys.stdout.isatty() else 140))
     if results.failed:
         reason = results.table.reason[results.table.status == "error"].iloc[0]

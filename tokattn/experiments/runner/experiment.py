@@ -50,6 +50,7 @@ class Experiment:
     public_settings: ClassVar[tuple[str, ...]] = ()
     public_columns: ClassVar[tuple[str, ...]] = ()
     revises: ClassVar[bool] = False
+    follows = False  # whether another process decides what is run, and records it
 
     def __init__(self, request: Request) -> None:
         self.request, self.folder = request, request.folder
@@ -89,6 +90,10 @@ class Experiment:
 
         If the experiment `revises`, every run of rows is followed by a list of their final forms.
         """
+        raise NotImplementedError
+
+    def follow(self) -> None:
+        """All that is called if the experiment `follows`."""
         raise NotImplementedError
 
     def close(self) -> None:

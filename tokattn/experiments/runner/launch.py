@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hydra.errors import HydraException
 from omegaconf import DictConfig, open_dict
@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, YAMLError)
 
 
-def run_composed(config: DictConfig, hydra: Any, folder: str, variants: Mapping[str, Any]) -> "Results":
+def run_composed(
+    config: DictConfig, hydra: Any, folder: str, variants: Mapping[str, Any]
+) -> "Results | None":
     from tokattn.experiments.runner.run import run
 
     if "_target_" not in config:
@@ -50,6 +52,7 @@ def run_experiment(
     """Runs `+experiment=name` with the same overrides as the command line takes.
 
     `attention` is a variant, a list of variants and names to compare, or a dict of them by label.
+    Where `processes.index` is above 0 there are no results, and it gives None.
     """
     from hydra._internal.config_loader_impl import ConfigLoaderImpl
     from hydra._internal.utils import create_config_search_path
@@ -82,7 +85,7 @@ def run_experiment(
             del config["hydra"]
     except CONFIG_ERRORS as error:
         raise typed.explain(error) from error
-    return run_composed(config, hydra, folder, variants)
+    return cast("Results", run_composed(config, hydra, folder, variants))
 
 
 def _by_label(attention: Any) -> dict[str, Any]:

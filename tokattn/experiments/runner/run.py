@@ -20,8 +20,11 @@ from tokattn.report.tracking import Tracker
 TRIED_AGAIN = ("error", "timeout", "skipped")  # the cause may have been mended since
 
 
-def run(request: Request) -> Results:
+def run(request: Request) -> Results | None:
     experiment: Experiment = get_object(request.config["_target_"])(request)
+    if experiment.follows:
+        experiment.follow()
+        return None
     try:
         with record.claim(request.folder) as stored, contextlib.closing(experiment):
             _describe(experiment, stored)

@@ -127,7 +127,10 @@ class Sweep(Experiment):
 
     def identity(self) -> Row:
         files = self.axes.base.weight_files() if self.needs_weights else []
-        return super().identity() | {
+        settings = super().identity()
+        if not self.revises:
+            del settings["timing"]["rounds"]
+        return settings | {
             "sweep": self.axes.values,
             "model": self.public_config()["model"] | {"name": self.axes.base.config.name},
             "weights": {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in files},

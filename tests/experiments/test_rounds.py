@@ -1,0 +1,69 @@
+import json
+
+import numpy as np
+import pytest
+from support import IN_PROCESS
+
+from tokattn.experiments.context_sweep import ContextSweep
+from tokattn.experiments.runner import rounds
+from tokattn.measure import timing
+from tokattn.measure.worker import Failure
+from tokattn.report.record import Record
+
+
+def test_the_interval_holds_another_runs_median_when_the_machine_drifts():
+    random = np.random.default_rng(0)
+
+    def one_run(count):
+        drift = random.lognormal(0, 0.1, count)
+        return timing.pooled("t", [list(level * random.lognormal(0, 0.01, 5)) for level in drift])
+
+    def covered(count):
+        pairs = [(one_run(count), one_run(count)) for _ in range(400)]
+        return np.mean([ours["t_low_s"] <= other["t_s"] <= ours["t_high_s"] for ours, other in pairs])
+
+    assert covered(1) < 0.2
+    assert covered(5) > 0.87
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Points whose times follow a script, with None for a failure. Gives the order in which they ran."""
+    times, order = {8: [1, 1, 1], 16: [2, 4, 3], 32: [5, None, 5]}, []
+
+    def measure(point, conditions):
+        seconds = times[point.context][order.count(point.context)]
+        order.append(point.context)
+        if seconds is None:
+            raise Failure("oom", "no room")
+        yield timing.columns("prefill", [seconds]) | timing.columns("decode_per_token", [1])
+
+    monkeypatch.setattr(ContextSweep, "measure", staticmethod(measure))
+    monkeypatch.setattr(rounds, "GROUP_POINTS", 2)
+    return order
+
+
+SWEEP = [*IN_PROCESS, "sweep.context=[8,16,32]", "kernel=naive", "timing.rounds=3"]
+
+
+def test_points_take_turns_and_each_keeps_one_line(run, scripted):
+    results = run("context_sweep", *SWEEP)
+    assert scripted == [8, 16, 8, 16, 8, 16, 32, 32]
+    steady, drifting, failed = map(json.loads, (results.folder / "results.jsonl").read_text().splitlines())
+    assert (steady["prefill_low_s"], steady["prefill_high_s"], steady["rounds"]) == (1, 1, 3)
+    assert (drifting["prefill_s"], drifting["prefill_rounds_s"]) == (3, [2, 4, 3])
+    assert (failed["status"], failed["rounds"], failed["reason"]) == ("ok", 1, "round 2 failed: no room")
+    assert results.table.noisy.fillna("").tolist() == ["", "prefill", ""]
+    assert results.report.tables[1].cells()[1][1][-1] == "prefill"
+
+
+def test_a_run_stopped_between_rounds_keeps_its_rows_and_says_so(run, scripted, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Record, "replace_last", stop)
+        run("context_sweep", *SWEEP)
+    results = run("context_sweep", *SWEEP)
+    assert results.table.prefill_s.tolist() == [1, 2, 5]
+    assert any("3 rows were timed in one round" in finding for finding in results.report.findings)
