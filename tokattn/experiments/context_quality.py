@@ -73,7 +73,8 @@ def recall_by_depth(point: Point, checkpoint_name: str, fact: Fact) -> Iterator[
 
     model, tokenizer = stages.weights(point), load_tokenizer(checkpoint_name)
     for depth in dict.fromkeys(fact.depth):
-        yield planted_fact.recall(model, tokenizer, point.context, depth, fact.trials, point.seed)
+        found = planted_fact.recall(model, tokenizer, point.context, depth, fact.trials, point.seed)
+        yield {**found, "model_limit_tokens": point.config.max_context}
 
 
 class ContextQuality(Trained):

@@ -18,6 +18,7 @@ from tokattn.report.record import Record, Row, key_of
 from tokattn.report.tracking import Tracker
 
 TRIED_AGAIN = ("error", "timeout", "skipped")  # the cause may have been mended since
+_console = Console(stderr=True)  # shared, so that the bar of a run within a run goes under its own
 
 
 def run(request: Request) -> Results | None:
@@ -64,7 +65,9 @@ def _new_rows(experiment: Experiment, stored: Record) -> Iterator[Row]:
         progress.TimeElapsedColumn(),
     )
     # One redraw a second: the bar shares the processor with what is being timed.
-    bar = progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=1, transient=True)
+    bar = progress.Progress(
+        *columns, console=_console, refresh_per_second=1, transient=True, disable=not _console.is_terminal
+    )
     commit = environment.commit()
     with bar, stored.appending():
         task = bar.add_task(experiment.request.name, total=experiment.count(), completed=len(done))

@@ -1,0 +1,1 @@
+"""Published claims, judged on the other experiments' rows. Nothing here measures."""

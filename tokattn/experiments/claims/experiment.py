@@ -1,0 +1,184 @@
+"""Runs or reuses the experiments that the claims need, and sets our figures beside the published ones."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tokattn.errors import UserError, require_choice
+from tokattn.experiments.claims.claim import Claim
+from tokattn.experiments.claims.readings import READINGS, NotMeasurable
+from tokattn.experiments.compare import as_list
+from tokattn.experiments.runner.experiment import Experiment, Request, Settings
+from tokattn.experiments.runner.launch import run_experiment
+from tokattn.experiments.runner.results import Results, read_results
+from tokattn.report import record
+from tokattn.report.content import Report, Table
+from tokattn.report.record import Row
+from tokattn.report.units import human
+from tokattn.tokens.corpus import corpus_files
+from tokattn.tokens.text import digest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+STATED = ("claim", "source", "published", "unit", "test", "tolerance")
+RULES = {"near": "± {}", "under": "under by {}", "over": "over by {}"}
+VERDICTS = {"holds": "hold", "differs": "differ", "not_measurable": "could not be measured"}
+
+
+@dataclass
+class Run:
+    experiment: str
+    overrides: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ClaimsSettings(Settings):
+    corpus: str | None
+    folders: Any
+    only: Any
+    runs: dict[str, Run]
+    claims: dict[str, Claim]
+
+
+def read(claim: Claim, results: Results) -> tuple[float, str]:
+    rows, settings = results.table, results.description["settings"]
+    for key, wanted in claim.where.items():
+        rows = rows[rows[key] == wanted] if key in rows else rows[: len(rows) * (settings.get(key) == wanted)]
+        if rows.empty:
+            raise NotMeasurable(f"{results.description['experiment']} has no row with {key} {wanted}")
+    number, basis = READINGS[claim.reading](rows, results.description, *claim.columns)
+    return float(number), basis
+
+
+def stored_runs(folder: str) -> list[Results]:
+    """A run's folder, or the runs inside an earlier report."""
+    results = read_results(folder)
+    if results.experiment is not Claims:
+        return [results]
+    return [read_results(path.parent) for path in sorted(results.folder.glob(f"*/{record.RUN}"))]
+
+
+class Claims(Experiment):
+    Settings = ClaimsSettings
+    keys = ("name",)
+    columns = (*STATED, "ours", "verdict", "figure", "basis", "device")
+    public_columns = ("unit", "test", "verdict")
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        settings = self.settings
+        wanted = as_list(settings.only) if settings.only else []
+        for name in (*wanted, *filter(None, (claim.run for claim in settings.claims.values()))):
+            require_choice("run", name, settings.runs)
+        self.claims = {name: c for name, c in settings.claims.items() if not wanted or c.run in wanted}
+        self.corpus = corpus_files(settings.corpus) if settings.corpus else {}
+        self.stored = [results for folder in as_list(settings.folders) for results in stored_runs(folder)]
+        needed = {run.experiment for run in settings.runs.values()}
+        if idle := [results for results in self.stored if results.description["experiment"] not in needed]:
+            raise UserError(f"no claim needs {idle[0].folder}: name folders of {', '.join(sorted(needed))}")
+        self._made: dict[str, Results | Exception] = {}
+
+    def identity(self) -> Row:
+        files = [results.folder / record.RESULTS for results in self.stored if results.rows]
+        return super().identity() | {"contents": [digest(path) for path in (*files, *self.corpus.values())]}
+
+    def count(self) -> int:
+        return len(self.claims)
+
+    def _make(self, name: str) -> Results:
+        run, corpus = self.settings.runs[name], self.settings.corpus
+        own = [f"hydra.run.dir={self.folder / name}", "wandb.mode=disabled"]
+        if run.experiment == "tokenizers":
+            if corpus is None:
+                raise NotMeasurable("it needs public text: add corpus=ntrex, or a folder")
+            own.append(f"corpus={corpus}")
+        if name not in self._made:
+            try:
+                self._made[name] = run_experiment(run.experiment, [*run.overrides, *own])
+            except UserError as error:
+                # With the settings that it came with, it can only lack something here, such as a network.
+                changed = any(key.startswith("runs") for key in self.request.overridden)
+                self._made[name] = error if changed else NotMeasurable(str(error))
+        if isinstance(made := self._made[name], Exception):
+            raise made
+        return made
+
+    def _find(self, claim: Claim) -> tuple[float, str, Results]:
+        """From the first given folder that can settle it, or else from a run of its own."""
+        if claim.run is None:
+            raise NotMeasurable(claim.remark)
+        for results in self.stored:
+            if results.description["experiment"] == self.settings.runs[claim.run].experiment:
+                try:
+                    return *read(claim, results), results
+                except NotMeasurable:
+                    continue
+        results = self._make(claim.run)
+        try:
+            return *read(claim, results), results
+        except NotMeasurable as error:
+            if results.failed:
+                raise UserError(f"{claim.run} failed: {error}") from error
+            raise
+
+    def _measured(self, claim: Claim) -> Row:
+        ours, basis, results = self._find(claim)
+        if claim.against:
+            if not (base := self._find(dataclasses.replace(claim, **claim.against))[0]):
+                raise NotMeasurable("what it is set against is 0")
+            basis = f"{human(claim.columns[0], ours)} against {human(claim.columns[0], base)}"
+            ours /= base
+        return {
+            "ours": ours,
+            "basis": "; ".join(filter(None, [basis, claim.remark])),
+            "figure": claim.figure and os.path.relpath(results.folder / claim.figure, self.folder),
+            "device": results.description["environment"].get("device"),
+        }
+
+    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
+        for name, claim in self.claims.items():
+            if (name,) in done:
+                continue
+            row = {"name": name} | {key: getattr(claim, key) for key in STATED}
+            try:
+                row |= self._measured(claim)
+            except NotMeasurable as error:
+                row |= {"status": "skipped", "reason": str(error)}
+            except UserError as error:
+                row |= {"status": "error", "reason": str(error)}
+            yield row | {"verdict": claim.verdict(row.get("ours"))}
+
+    @classmethod
+    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
+        def shown(column: str) -> list[str]:
+            return [human(f"_{unit}", number) for unit, number in zip(table.unit, table[column], strict=True)]
+
+        rules = [
+            RULES[test].format(margin) for test, margin in zip(table.test, shown("tolerance"), strict=True)
+        ]
+        frame = table.assign(
+            published=shown("published"),
+            ours=shown("ours"),
+            tolerance=rules,
+            source=table.source.str.split(",").str[0],
+        )
+        counts = [f"{(table.verdict == name).sum()} {words}" for name, words in VERDICTS.items()]
+        verdicts = ("claim", "source", "published", "ours", "tolerance", "verdict", "figure")
+        return Report(
+            [
+                f"Of {len(table)} claims, {', '.join(counts[:-1])} and {counts[-1]}.",
+                *(f"Measured on {device}." for device in table.device.dropna().unique()),
+            ],
+            [
+                Table("claims", "Published claims", frame, {name: name for name in verdicts}),
+                Table(
+                    "basis",
+                    "What our figures are of",
+                    table.dropna(subset="basis"),
+                    {name: name for name in ("claim", "basis", "source")},
+                ),
+            ],
+        )

@@ -1,0 +1,119 @@
+"""The ways to take one number from an experiment's rows. Each also says what the number is of."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tokattn.measure import fits
+from tokattn.report import figures
+from tokattn.report.record import Row
+from tokattn.report.units import human
+from tokattn.tokens.corpus import corpus_files
+from tokattn.tokens.text import digest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Reading = tuple[float, str]
+NEAR_LIMIT = 0.9  # of the model's context
+
+
+class NotMeasurable(Exception):
+    """These rows cannot settle the claim."""
+
+
+def _having(rows: "pd.DataFrame", *columns: str) -> "pd.DataFrame":
+    known = rows.reindex(columns=rows.columns.union(columns)).dropna(subset=list(columns))
+    if known.empty:
+        reasons = rows.reason.dropna()
+        raise NotMeasurable(reasons.iloc[0] if len(reasons) else f"no such row has {' and '.join(columns)}")
+    return known
+
+
+def _one_series(rows: "pd.DataFrame", run: Row, *besides: str) -> tuple[str, "pd.DataFrame"]:
+    """The first series, and its name. A mean over unlike points would describe none of them."""
+    label, part = figures.series(rows, [key for key in run["keys"] if key not in besides])[0]
+    model = [str(part.model.iloc[0])] if "model" in part else []
+    return ", ".join(filter(None, [*model, label])), part
+
+
+def value(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
+    label, part = _one_series(_having(rows, column), run)
+    return part[column].iloc[0], label
+
+
+def quotient(rows: "pd.DataFrame", run: Row, top: str, bottom: str) -> Reading:
+    label, part = _one_series(_having(rows, top, bottom), run)
+    above, below = (part[column].iloc[0] for column in (top, bottom))
+    return above / below, f"{label}: {human(top, above)} against {human(bottom, below)}"
+
+
+def total(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
+    return _having(rows, column)[column].sum(), ""
+
+
+def exponent(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
+    label, part = _one_series(_having(rows, column), run, "context")
+    if not (law := fits.power_law(part.context.tolist(), part[column].tolist())):
+        raise NotMeasurable(f"a fit needs {column} at {fits.FIT_POINTS} lengths")
+    return law.exponent, f"{label}: {law}"
+
+
+def overall_exponent(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
+    """From the shortest length to the longest, where `exponent` takes only the long end."""
+    label, part = _one_series(_having(rows, column), run, "context")
+    if not (crossing := fits.crossover(part.context.tolist(), part[column].tolist())):
+        raise NotMeasurable(f"{column} has too few lengths to tell its linear term from its n² term")
+    (start, first), (stop, last) = part.sort_values("context")[["context", column]].to_numpy()[[0, -1]]
+    turn = f"the n² term leads from about {float(f'{crossing:.2g}'):,.0f}"
+    return np.log(last / first) / np.log(stop / start), f"{label}: {start:,.0f}–{stop:,.0f} tokens; {turn}"
+
+
+def price_ratio(rows: "pd.DataFrame", run: Row, model: str, price: str) -> Reading:
+    listed = [one for one in run["settings"]["price_list"] if one["model"] == model and one.get(price)]
+    if not listed or run["settings"]["prices"]:
+        raise NotMeasurable(f"the bill has no listed {price} of {model}")
+    dollars = listed[0][price], listed[0]["input_usd"]
+    source = f"genai-prices {run['settings']['genai_prices']}"
+    return dollars[0] / dollars[1], f"{model} in {source}: ${dollars[0]:g} against ${dollars[1]:g}"
+
+
+def moved_share(rows: "pd.DataFrame", run: Row, layers: str) -> Reading:
+    """Of the K and V vectors after a changed token, in the `first` layer or the `later` ones."""
+    label, part = _one_series(_having(rows, "k_moved_shares"), run)
+    row = part.iloc[0]
+    moved = np.array([row.k_moved_shares, row.v_moved_shares])[..., int(row.changed_position) + 1 :] > 0
+    if not (chosen := moved[:, :1] if layers == "first" else moved[:, 1:]).size:
+        raise NotMeasurable("the model has no such layer, or the prompt no later token")
+    return chosen.mean(), f"{label}: {chosen.sum():,} of {chosen.size:,} vectors"
+
+
+def order_change(rows: "pd.DataFrame", run: Row, case: str) -> Reading:
+    if rows.token_id.nunique() < 2:
+        raise NotMeasurable("the text has only one order")
+    return max(change[case] for change in rows.order_change), "the most that an output moves, of its length"
+
+
+def on_public_text(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
+    settings = run["settings"]
+    if set(settings["corpus_sha256"].values()) & set(map(digest, corpus_files("sample").values())):
+        raise NotMeasurable("the built-in sample is model-written: add corpus=ntrex, or a public folder")
+    row = _having(rows, column).iloc[0]
+    return row[column], f"{row.lines:,.0f} lines of {settings['corpus']}"
+
+
+def recall_drop(rows: "pd.DataFrame", run: Row) -> Reading:
+    known = _having(rows, "recall_share", "model_limit_tokens")
+    limit = known.model_limit_tokens.iloc[0]
+    recall = known[known.context <= limit].pivot_table("recall_share", "depth_share", "context").dropna()
+    if recall.empty or not 2 * recall.columns[0] <= limit <= recall.columns[-1] / NEAR_LIMIT:
+        raise NotMeasurable(f"recall needs a context under half the limit of {limit:,.0f}, and one near it")
+    ends = recall.mean().iloc[[0, -1]]
+    shares = " and ".join(f"{share:.0%} at {context:,}" for context, share in ends.items())
+    prompts = len(recall) * known.trials.iloc[0]
+    return ends.iloc[0] - ends.iloc[1], f"{known.model.iloc[0]} recalls {shares}, of {prompts:.0f} facts each"
+
+
+_ALL: Any = (value, quotient, total, exponent, overall_exponent, price_ratio, moved_share, order_change)
+READINGS: dict[str, Callable[..., Reading]] = {f.__name__: f for f in (*_ALL, on_public_text, recall_drop)}
