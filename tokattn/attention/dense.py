@@ -14,11 +14,17 @@ STREAMING_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
 }
 streaming = jax.make_user_context(False)  # true while such a program is traced
+FEW_ROWS = 32
 
 
 def project(x: Float[Array, "*B I"], weight: Float[Array, "O I"]) -> Float[Array, "*B O"]:
     """`x @ weight.T`, accumulated and returned in float32."""
-    if x.size > x.shape[-1] or jax.default_backend() != "cpu":
+    rows, on_cpu = x.size // x.shape[-1], jax.default_backend() == "cpu"
+    if on_cpu and 1 < rows <= FEW_ROWS and weight.dtype == jnp.float32:
+        # The library repacks its right operand, so the few rows go there. The barriers keep them there.
+        columns = jax.lax.optimization_barrier(x.reshape(rows, -1).T)
+        return jax.lax.optimization_barrier(weight @ columns).T.reshape(*x.shape[:-1], -1)
+    if rows > 1 or not on_cpu:
         return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=jnp.float32)
     row = x.reshape(-1)
     if streaming.value:
