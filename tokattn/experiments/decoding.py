@@ -46,7 +46,7 @@ class Decoding(Timed):
         yield decoding.columns
         conditions.require_room(max(prefill.program.peak_bytes, decoding.program.peak_bytes))
         model = stages.weights(point)
-        yield decoding.time(model, *prefill.fill(model)[1:], conditions.budget)
+        yield decoding.time(model, *prefill.bind(model)(), conditions.budget)
         if point.decoding == "naive" and conditions.first:
             new = min(COMPARED_TOKENS, point.context)
             prompt = stages.prompt(point)[0][:, : point.context - new + 1]

@@ -9,13 +9,13 @@ from tokattn.errors import Unsupported
 from tokattn.measure import memory, predictions
 from tokattn.measure.device import measure_ceilings
 from tokattn.measure.point import Conditions, Point, Row
-from tokattn.measure.stages import AttentionAlone, Decode, Prefill, compiled, prompt, weights
+from tokattn.measure.stages import AttentionAlone, Decode, Prefill, compiled, weights
 from tokattn.model.transformer import Transformer
 
 
 def save_trace(folder: Path, model: Transformer, prefill: Prefill, decoding: Decode) -> None:
     """A run of its own, since tracing slows what it watches."""
-    fill = prefill.program.bind(model, *jax.device_put(prompt(prefill.point)))
+    fill = prefill.bind(model)
     with jax.profiler.trace(folder, create_perfetto_trace=True):
         with jax.profiler.TraceAnnotation("prefill"):
             logits, cache = jax.block_until_ready(fill())

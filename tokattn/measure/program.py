@@ -10,6 +10,8 @@ from tokattn.measure import distributed, timing
 
 
 class Program:
+    _last_run = 0  # any other has cold caches and cold scratch
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -54,11 +56,12 @@ class Program:
         def call() -> Any:
             nonlocal carried
             result, carried = self._compiled(fixed, carried)
-            self.has_run = True
+            self.has_run, Program._last_run = True, id(self)
             return result
 
         return call
 
     def time(self, name: str, call: Callable[[], Any], budget: timing.Budget, per: int = 1) -> dict[str, Any]:
         """The columns of a call that runs this program."""
-        return timing.columns(name, timing.time_calls(call, budget, warmed=self.has_run), per)
+        warm = self.has_run and Program._last_run == id(self)
+        return timing.columns(name, timing.time_calls(call, budget, warmed=warm), per)

@@ -106,20 +106,24 @@ class Prefill:
             "prefill_compile_s": self.program.compile_s,
         }
 
+    def bind(self, model: Transformer) -> Callable[[], tuple[Float[Array, "B V"], Cache]]:
+        return self.program.bind(model, *jax.device_put(prompt(self.point)))
+
     def fill(self, model: Transformer) -> tuple[Row, Float[Array, "B V"], Cache]:
         """Runs once, for its memory and its cache."""
-        inputs = jax.device_put(prompt(self.point))
-        (logits, cache), rise = memory.rise(self.program.bind(model, *inputs))
+        (logits, cache), rise = memory.rise(self.bind(model))
+        held = memory.buffer_bytes(model) + sum(x.nbytes for x in prompt(self.point))
         row = {
             "params": sum(leaf.size for leaf in jax.tree.leaves(model)),
             "kv_measured_bytes": cache.nbytes,
-            "peak_measured_bytes": rise and rise + memory.buffer_bytes((model, inputs)),
+            "peak_measured_bytes": rise and rise + held,
             "peak_method": rise and memory.method(),
         }
         return row, logits, cache
 
     def time(self, model: Transformer, budget: timing.Budget) -> tuple[Row, Float[Array, "B V"], Cache]:
-        run, last = self.program.bind(model, *jax.device_put(prompt(self.point))), []
+        run = self.bind(model)
+        last: list[Any] = []
 
         def call() -> Any:
             last.clear()  # or there would have to be room for two caches

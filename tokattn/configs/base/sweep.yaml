@@ -42,9 +42,9 @@ new_tokens: 16  # decode steps in each timed sample
 mesh: {data: 1, tensor: 1, sequence: 1}  # devices along each axis
 
 timing:
-  repeats: 3    # the fewest samples
-  seconds: 0.5  # more are taken until the median is steady or this is spent
-  rounds: 5     # passes over the sweep that share those seconds, so that error bars hold slow drift
+  repeats: 2    # the fewest samples in the first round; each later one takes one or more
+  seconds: 0.3  # more are taken until the median is steady or this is spent
+  rounds: 4     # passes over the sweep that share those seconds, so that error bars hold slow drift
 
 limits:
   timeout_s: 600      # for one point
