@@ -23,19 +23,13 @@ for index in range(RUNS):
     print(f"run {index}: {time.perf_counter() - start:.0f} s", flush=True)
     tables.append(tokattn.read_results(folder).table)
 
-print(
-    "| | spread, median point | worst point | inside another run's bars | bars, median |\n|---|--:|--:|--:|--:|"
-)
 for name in TIMINGS:
     low, middle, high = (np.array([t[f"{name}{end}_s"] for t in tables]) for end in ("_low", "", "_high"))
     spread = middle.std(0, ddof=1) / middle.mean(0)
-    inside = [
-        (low[a] <= middle[b]) & (middle[b] <= high[a]) for a, b in itertools.permutations(range(RUNS), 2)
-    ]
-    width = np.median((high - low) / middle) / 2
-    print(
-        f"| `{name}_s` | {np.median(spread):.1%} | {spread.max():.0%} | {np.mean(inside):.0%} | ±{width:.0%} |"
-    )
+    pairs = itertools.permutations(range(RUNS), 2)
+    inside = np.mean([(low[a] <= middle[b]) & (middle[b] <= high[a]) for a, b in pairs])
+    print(f"{name}: spread {np.median(spread):.1%} at the median point and {spread.max():.0%} at the worst")
+    print(f"  median bars ±{np.median((high - low) / middle) / 2:.0%}, holding {inside:.0%} of other runs")
 exact = [table.filter(regex="_(predicted|compiled)_bytes$") for table in tables]
 print("predicted and compiled bytes are identical:", all(table.equals(exact[0]) for table in exact))
 peaks = np.array([table.peak_measured_bytes for table in tables], float)
