@@ -36,7 +36,7 @@ def steps(scratch: Path, rehearsal: bool) -> dict[str, tuple[int, list[str]]]:
         ]
 
     def sweep(name: str, *settings: str) -> list[str]:
-        common = ["+experiment=context_sweep", "dtype=bfloat16", "wandb.mode=disabled"]
+        common = ["+experiment=context_sweep", "dtype=bfloat16", "wandb.mode=disabled", "timing.rounds=1"]
         return ["-m", "tokattn.run", *common, f"hydra.run.dir={scratch / name}", *settings]
 
     return {

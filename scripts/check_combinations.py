@@ -36,7 +36,13 @@ CHOICES = {  # None leaves the setting out
 SHAPE = {"d_model": 32, "layers": 2, "heads": 4, "mlp_dim": 48}
 SMALL = {  # each goes to the experiments that have it
     **{"context": 32, "batch": 2, "kv_heads": 2, "d_model": 32, "position": "rope", "seed": 0},
-    **{"new_tokens": 2, "timing.repeats": 1, "timing.seconds": 0, "limits.isolate": "false"},
+    **{
+        "new_tokens": 2,
+        "timing.repeats": 1,
+        "timing.seconds": 0,
+        "timing.rounds": 2,
+        "limits.isolate": "false",
+    },
     **{"train.steps": 2, "train.eval_batches": 1, "test_factor": 2, "checkpoint": "null"},
     **{"shares": "[0.5]", "scenarios": "[one_token]", "cache.min_tokens": 8, "cache.block_tokens": 4},
     **{"cache.state_tokens": 8, "tokenizers": "[bytes]"},

@@ -51,7 +51,7 @@ SHRUNK = {
     "context": 64,
     "sweep.context": [64],
     "new_tokens": 2,
-    "timing": {"repeats": 1, "seconds": 0},
+    "timing": {"repeats": 1, "seconds": 0, "rounds": 1},
     "limits.isolate": False,
     "train.steps": 2,
     "train.eval_batches": 1,

@@ -154,6 +154,9 @@ def mask_variant(
     FLOPs are counted on the device, unless `pairs(length, **settings)` gives the query-key pairs of a prompt.
     """
 
+    if keep and list(inspect.signature(keep).parameters)[:2] in (["query", "key"], ["q", "k"]):
+        raise UserError("mask_variant needs its brackets: write @tokattn.mask_variant()")
+
     def wrap(function: Callable[..., Any]) -> MaskVariant:
         settings = list(inspect.signature(function).parameters.values())[2:]
         if bare := [setting.name for setting in settings if setting.default is setting.empty]:

@@ -158,7 +158,7 @@ def exact(value: Any) -> str:
 
 
 def ratio(quantity: str, row: Row, baseline: Row) -> Row:
-    """The range sets one side's 10th percentile against the other's 90th."""
+    """The range sets the low end of one side's interval against the high end of the other's."""
     value, base = row.get(quantity), baseline.get(quantity)
     if is_missing(value) or is_missing(base) or not base:
         return {"status": "skipped", "reason": "not in both folders"}

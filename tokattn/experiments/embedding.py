@@ -116,7 +116,7 @@ class Embedding(Experiment):
         return Report(
             findings,
             tables=[Table("tokens", "Tokens; results.jsonl has their vectors", table, TOKENS)],
-            charts=[vector_chart(table), distance_chart(scores)],
+            charts=[vector_chart(table), order_chart(table), distance_chart(scores)],
             extra_html=views.tokens("Click a token", table.to_dict("records"), views.KEY),
         )
 
@@ -163,6 +163,18 @@ def vector_chart(table: "pd.DataFrame") -> Chart:
         ax.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         ax.grid(False)
     return Chart("vectors", "The vectors of each token, a row each.", figure, private=True)
+
+
+def order_chart(table: "pd.DataFrame") -> Chart:
+    figure, (ax,) = figures.panels(1)
+    for index, case in enumerate(cases := list(table.order_change[0])):
+        ax.plot([change[case] for change in table.order_change], **figures.style(index), **figures.DOT)
+    ax.set_title("Change in each token's output, as a share of its length", fontsize=10, loc="left")
+    ax.set_xlabel("position", fontsize=9)
+    ax.locator_params(axis="x", integer=True)
+    figures.format_axis(ax, "y", "_share", log=False)
+    figures.legend(figure, cases)
+    return Chart("order", "The first layer's heads, when the first token is put last.", figure, private=True)
 
 
 def distance_chart(scores: dict[str, np.ndarray]) -> Chart:

@@ -158,4 +158,6 @@ def download(hub_id: str, *patterns: str) -> Path:
         with contextlib.nullcontext() if watched else utils.disable_progress_bars():
             return Path(snapshot_download(hub_id, allow_patterns=list(patterns)))
     except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-        raise UserError(f"{not_found}, and the hub did not serve it: {first_line(error)}") from error
+        raise UserError(
+            f"{not_found}, and the hub did not serve it ({first_line(error)}): check the name and the network"
+        ) from error

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from tokattn.report.units import human
 
@@ -19,6 +20,7 @@ class Table:
     title: str
     frame: "pd.DataFrame"
     headers: dict[str, str]  # the columns to show, and their headings
+    link: str | None = None  # a column of paths from the run's folder
 
     def _shown(self) -> list[str]:
         return [name for name in self.headers if name in self.frame and self.frame[name].notna().any()]
@@ -29,6 +31,10 @@ class Table:
             any(isinstance(value, str) and not NUMBER.match(value) for value in self.frame[name])
             for name in self._shown()
         ]
+
+    def target(self, column: int, cell: str) -> str:
+        """Where one of the `cells` links to, if anywhere. Quoted, a path cannot be taken for a scheme."""
+        return quote(cell) if self.link and self._shown()[column] == self.link else ""
 
     def cells(self) -> tuple[list[str], list[list[str]]]:
         """Headings and rows in human units, without the columns that are empty throughout."""

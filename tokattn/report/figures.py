@@ -94,7 +94,7 @@ def scaling(
     compiled: str | None = None,
     log: bool = True,
 ) -> None:
-    """A quantity against `x`, log-log. A time's error bars run from its 10th to its 90th percentile."""
+    """A quantity against `x`, log-log. A time has its interval as error bars."""
     for index, (_, part) in enumerate(parts):
         part, look = part.sort_values(x), style(index)
         if predicted in part:

@@ -105,13 +105,13 @@ class Record:
                 f"{folder} holds a {clash[0]} that tokattn did not write: set another hydra.run.dir"
             )
 
-    def require_same(self, **parts: Any) -> None:
+    def require_same(self, **parts: Row) -> None:
         """Refuses to add to rows that were made under anything else."""
         if self.rows:
             old = read_description(self.folder)
-            if difference := first_difference(
-                {name: old.get(name) for name in parts}, json.loads(json.dumps(parts))
-            ):
+            # What is stored but no longer asked about has no bearing on the rows.
+            asked = {name: {key: old[name].get(key) for key in part} for name, part in parts.items()}
+            if difference := first_difference(asked, json.loads(json.dumps(parts))):
                 raise UserError(f"{self.folder} holds another run ({difference}): set another hydra.run.dir")
 
     def describe(self, description: Row) -> None:
@@ -119,7 +119,8 @@ class Record:
 
     @contextlib.contextmanager
     def appending(self) -> Iterator[None]:
-        with (self.folder / RESULTS).open("a+b") as self._file:
+        self._file = (self.folder / RESULTS).open("a+b")
+        try:
             self._file.seek(0)
             last = b"\n"
             for last in self._file:  # noqa: B007
@@ -130,6 +131,8 @@ class Record:
                 self._file.write(b"\n")
             yield
             os.fsync(self._file.fileno())
+        finally:
+            self._file.close()
 
     def append(self, row: Row) -> Row:
         line = _dump(row)
@@ -142,7 +145,10 @@ class Record:
         """Puts rows in place of the last ones appended, all at once or not at all."""
         self._file.seek(0)
         lines, draft = [_dump(row) for row in rows], self.folder / f".{RESULTS}"
-        draft.write_bytes(b"".join(self._file.readlines()[: -len(rows)] + lines))
+        with draft.open("wb") as file:
+            file.writelines(self._file.readlines()[: -len(rows)] + lines)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(self.folder / RESULTS)
         self._file.close()
         self._file = (self.folder / RESULTS).open("a+b")

@@ -72,9 +72,12 @@ def markdown(table: Table) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"([\\`*|<>\[\]&$~]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.splitlines()))
 
+    def linked(column: int, cell: str) -> str:
+        return f"[{escaped(cell)}]({target})" if (target := table.target(column, cell)) else escaped(cell)
+
     headers, rows = table.cells()
     rules = ["---" if worded else "--:" for worded in table.worded()]
-    lines = [list(map(escaped, headers)), rules, *(list(map(escaped, row)) for row in rows)]
+    lines = [list(map(escaped, headers)), rules, *(list(map(linked, itertools.count(), row)) for row in rows)]
     return f"{escaped(table.title)}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 

@@ -6,43 +6,27 @@ corpus: null  # public parallel text for the language claims: ntrex (a download)
 folders: []   # result folders to reuse, or an earlier claims folder
 only: null    # names of runs; null: every claim
 
+# Each is an experiment and its overrides, and gets a folder of this name.
 runs:
-  memory_table:
-    experiment: memory_table
-  octocoder:  # its layers and heads; the 15 GB cache is not allocated
-    experiment: kv_cache
-    overrides:
-      [model.name=octocoder, model.layers=40, model.heads=48, model.d_model=6144, "sweep.kv_heads=[48,1]",
-       "sweep.context=[1000,4000,16000]", batch=1, dtype=bfloat16, cache_dtype=bfloat16, checkpoint=null,
-       limits.memory_bytes=1e9]
-  context_sweep:
-    experiment: context_sweep
-  decoding:  # so narrow a model that attention leads at these lengths
-    experiment: decoding
-    overrides: [model=micro, "sweep.context=[2048,4096,8192]"]
-  prefill_decode:
-    experiment: prefill_decode
-    overrides: [context=256, "sweep.batch=[1,16,64]"]
-  bill:
-    experiment: bill
-    overrides: [other_model=claude-haiku-4-5]
-  inflated_bill:
-    experiment: bill
-    overrides: [other_model=claude-opus-4-7, token_inflation=1.35]
-  prefix_cache:
-    experiment: prefix_cache
-    overrides: ["shares=[]", "scenarios=[timestamp_first,timestamp_last,one_token]"]
-  embedding:
-    experiment: embedding
-    overrides: [model=tiny]
-  tokenizers:
-    experiment: tokenizers
-    overrides: ["tokenizers=[cl100k_base,o200k_base]"]
-  context_quality:  # GPT-2's limit is short enough to try many facts at it
-    experiment: context_quality
-    overrides:
-      [checkpoint=openai-community/gpt2, "fact.attention=[full]", "fact.context=[128,1024]", fact.trials=12,
-       position=rope, train.steps=300]
+  memory_table: memory_table
+  # OctoCoder's layers and heads. The 15 GB cache is not allocated.
+  octocoder: >-
+    kv_cache model.name=octocoder model.layers=40 model.heads=48 model.d_model=6144 sweep.kv_heads=[48,1]
+    sweep.context=[1000,4000,16000] batch=1 dtype=bfloat16 cache_dtype=bfloat16 checkpoint=null
+    limits.memory_bytes=1e9
+  context_sweep: context_sweep
+  # So narrow a model that attention leads at these lengths.
+  decoding: decoding model=micro sweep.context=[2048,4096,8192]
+  prefill_decode: prefill_decode context=256 sweep.batch=[1,16,64]
+  bill: bill other_model=claude-haiku-4-5
+  inflated_bill: bill other_model=claude-opus-4-7 token_inflation=1.35
+  prefix_cache: prefix_cache shares=[] scenarios=[timestamp_first,timestamp_last,one_token]
+  embedding: embedding model=tiny
+  tokenizers: tokenizers tokenizers=[cl100k_base,o200k_base]
+  # GPT-2's limit is short enough to try many facts at it.
+  context_quality: >-
+    context_quality checkpoint=openai-community/gpt2 fact.attention=[full] fact.context=[128,1024]
+    fact.trials=12 position=rope train.steps=300
 
 # A tolerance is in the claim's unit. docs/claims.md gives the rule behind each.
 claims:

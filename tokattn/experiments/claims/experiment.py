@@ -3,12 +3,12 @@
 import dataclasses
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tokattn.errors import UserError, require_choice
 from tokattn.experiments.claims.claim import Claim
-from tokattn.experiments.claims.readings import READINGS, NotMeasurable
+from tokattn.experiments.claims.readings import READINGS, NotMeasurable, require_public
 from tokattn.experiments.compare import as_list
 from tokattn.experiments.runner.experiment import Experiment, Request, Settings
 from tokattn.experiments.runner.launch import run_experiment
@@ -29,17 +29,11 @@ VERDICTS = {"holds": "hold", "differs": "differ", "not_measurable": "could not b
 
 
 @dataclass
-class Run:
-    experiment: str
-    overrides: list[str] = field(default_factory=list)
-
-
-@dataclass
 class ClaimsSettings(Settings):
     corpus: str | None
     folders: Any
     only: Any
-    runs: dict[str, Run]
+    runs: dict[str, str]
     claims: dict[str, Claim]
 
 
@@ -75,10 +69,13 @@ class Claims(Experiment):
             require_choice("run", name, settings.runs)
         self.claims = {name: c for name, c in settings.claims.items() if not wanted or c.run in wanted}
         self.corpus = corpus_files(settings.corpus) if settings.corpus else {}
-        self.stored = [results for folder in as_list(settings.folders) for results in stored_runs(folder)]
-        needed = {run.experiment for run in settings.runs.values()}
-        if idle := [results for results in self.stored if results.description["experiment"] not in needed]:
-            raise UserError(f"no claim needs {idle[0].folder}: name folders of {', '.join(sorted(needed))}")
+        given = {folder: stored_runs(folder) for folder in as_list(settings.folders)}
+        self.stored = [results for runs in given.values() for results in runs]
+        self.experiments = {name: run.partition(" ")[0] for name, run in settings.runs.items()}
+        needed = {self.experiments[claim.run] for claim in self.claims.values() if claim.run}
+        for folder, runs in given.items():
+            if not needed & {results.description["experiment"] for results in runs}:
+                raise UserError(f"no claim here needs {folder}: name folders of {', '.join(sorted(needed))}")
         self._made: dict[str, Results | Exception] = {}
 
     def identity(self) -> Row:
@@ -89,15 +86,17 @@ class Claims(Experiment):
         return len(self.claims)
 
     def _make(self, name: str) -> Results:
-        run, corpus = self.settings.runs[name], self.settings.corpus
-        own = [f"hydra.run.dir={self.folder / name}", "wandb.mode=disabled"]
-        if run.experiment == "tokenizers":
-            if corpus is None:
-                raise NotMeasurable("it needs public text: add corpus=ntrex, or a folder")
-            own.append(f"corpus={corpus}")
+        own = [
+            *self.settings.runs[name].split()[1:],
+            f"hydra.run.dir={self.folder / name}",
+            "wandb.mode=disabled",
+        ]
+        if self.experiments[name] == "tokenizers":
+            require_public(map(digest, self.corpus.values()))
+            own.append(f"corpus={self.settings.corpus}")
         if name not in self._made:
             try:
-                self._made[name] = run_experiment(run.experiment, [*run.overrides, *own])
+                self._made[name] = run_experiment(self.experiments[name], own)
             except UserError as error:
                 # With the settings that it came with, it can only lack something here, such as a network.
                 changed = any(key.startswith("runs") for key in self.request.overridden)
@@ -111,7 +110,7 @@ class Claims(Experiment):
         if claim.run is None:
             raise NotMeasurable(claim.remark)
         for results in self.stored:
-            if results.description["experiment"] == self.settings.runs[claim.run].experiment:
+            if results.description["experiment"] == self.experiments[claim.run]:
                 try:
                     return *read(claim, results), results
                 except NotMeasurable:
@@ -173,7 +172,7 @@ class Claims(Experiment):
                 *(f"Measured on {device}." for device in table.device.dropna().unique()),
             ],
             [
-                Table("claims", "Published claims", frame, {name: name for name in verdicts}),
+                Table("claims", "Published claims", frame, {name: name for name in verdicts}, link="figure"),
                 Table(
                     "basis",
                     "What our figures are of",

@@ -1,6 +1,7 @@
 """The ways to take one number from an experiment's rows. Each also says what the number is of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -95,12 +96,16 @@ def order_change(rows: "pd.DataFrame", run: Row, case: str) -> Reading:
     return max(change[case] for change in rows.order_change), "the most that an output moves, of its length"
 
 
+def require_public(digests: Iterable[str]) -> None:
+    own, sample = set(digests), set(map(digest, corpus_files("sample").values()))
+    if not own or own & sample:
+        raise NotMeasurable("it needs public text, not the built-in sample: add corpus=ntrex, or a folder")
+
+
 def on_public_text(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
-    settings = run["settings"]
-    if set(settings["corpus_sha256"].values()) & set(map(digest, corpus_files("sample").values())):
-        raise NotMeasurable("the built-in sample is model-written: add corpus=ntrex, or a public folder")
+    require_public(run["settings"]["corpus_sha256"].values())
     row = _having(rows, column).iloc[0]
-    return row[column], f"{row.lines:,.0f} lines of {settings['corpus']}"
+    return row[column], f"{row.lines:,.0f} lines of {Path(run['settings']['corpus']).name}"
 
 
 def recall_drop(rows: "pd.DataFrame", run: Row) -> Reading:

@@ -35,13 +35,14 @@ def job(config: DictConfig) -> None:
     try:
         results = launch.run_composed(config, hydra, folder, {})
     except UserError as error:
-        with contextlib.suppress(OSError):
-            Path(folder).rmdir()  # Hydra made it; it goes only if it is still empty
         _fail(str(error))
         return
     except KeyboardInterrupt:
         print(f"interrupted: to resume, run the same command with hydra.run.dir={folder}", file=sys.stderr)
         raise
+    finally:
+        with contextlib.suppress(OSError):
+            Path(folder).rmdir()  # Hydra made it; it goes only if it is still empty
     if results is None:
         return
     results.show(Console(width=None if sys.stdout.isatty() else 140))
@@ -70,8 +71,8 @@ def main(hydra_main: Callable[[], None]) -> int:
         hydra_main()
     except KeyboardInterrupt:
         return 130
-    except OSError as error:  # Hydra makes the folder
-        _fail(str(record.explain(error)))
     except (*launch.CONFIG_ERRORS, UserError) as error:
         _fail(str(overrides.explain(error)))
+    except OSError as error:  # Hydra makes the folder
+        _fail(str(record.explain(error)))
     return int(bool(_failures))

@@ -45,7 +45,7 @@ class Timed(Sweep):
         row = self.row(point, round_, probes=dtype not in probed)
         if now := row.pop("ceilings", None):
             probed.add(dtype)
-            best = self._best.get(dtype, now)
+            best = self._best.setdefault(dtype, now)
             self._best[dtype] = Ceilings(*map(max, dataclasses.astuple(now), dataclasses.astuple(best)))
         return row
 

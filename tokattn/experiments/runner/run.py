@@ -9,7 +9,6 @@ from omegaconf import OmegaConf
 from rich import progress
 from rich.console import Console
 
-from tokattn.errors import UserError
 from tokattn.experiments.runner import environment
 from tokattn.experiments.runner.experiment import Experiment, Request
 from tokattn.experiments.runner.results import Results
@@ -26,12 +25,9 @@ def run(request: Request) -> Results | None:
     if experiment.follows:
         experiment.follow()
         return None
-    try:
-        with record.claim(request.folder) as stored, contextlib.closing(experiment):
-            _describe(experiment, stored)
-            return _measure(experiment, stored)
-    except OSError as error:
-        raise UserError(f"{error.filename or request.folder}: {error.strerror or error}") from error
+    with record.claim(request.folder) as stored, contextlib.closing(experiment):
+        _describe(experiment, stored)
+        return _measure(experiment, stored)
 
 
 def _describe(experiment: Experiment, stored: Record) -> None:

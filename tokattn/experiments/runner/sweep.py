@@ -130,6 +130,8 @@ class Sweep(Experiment):
         settings = super().identity()
         if not self.revises:
             del settings["timing"]["rounds"]
+        if "timing" in self.without:
+            del settings["timing"]
         return settings | {
             "sweep": self.axes.values,
             "model": self.public_config()["model"] | {"name": self.axes.base.config.name},

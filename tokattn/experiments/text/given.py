@@ -24,4 +24,4 @@ def checked(text: str) -> str:
 
 
 def remarks(text: str | None) -> list[str]:
-    return [UNQUOTED] if text and typed(text) != text else []
+    return [UNQUOTED] if text and typed(text) not in (text, "???") else []  # overrides.py quotes that one

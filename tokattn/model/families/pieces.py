@@ -5,6 +5,7 @@ from typing import Any
 
 from tokattn.attention.pattern import Pattern
 from tokattn.attention.variants.full import full
+from tokattn.attention.variants.latent import Latent
 from tokattn.attention.variants.sliding import sliding
 from tokattn.errors import Unsupported, UserError, require_count
 
@@ -56,8 +57,6 @@ def like_llama(config: Any, attention: Pattern = (full,), **differences: Any) ->
 
 
 def with_latent(config: Any, **differences: Any) -> Fields:
-    from tokattn.attention.variants.latent import Latent  # only these families pay for its imports
-
     refuse(attention_bias=config.attention_bias)
     sizes = {"rope_dim": config.qk_rope_head_dim, "key_dim": config.qk_nope_head_dim}
     sizes |= {"kv_rank": config.kv_lora_rank, "value_dim": config.v_head_dim}
