@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-NUMBER = re.compile(r"[-$]?\d|$")  # how one starts that has already been put into words
+NUMBER = re.compile(r"([-$]|n\^)?\d|$")  # how one starts that has already been put into words
 
 
 @dataclass

@@ -14,9 +14,9 @@ runs:
     kv_cache model.name=octocoder model.layers=40 model.heads=48 model.d_model=6144 sweep.kv_heads=[48,1]
     sweep.context=[1000,4000,16000] batch=1 dtype=bfloat16 cache_dtype=bfloat16 checkpoint=null
     limits.memory_bytes=1e9
-  context_sweep: context_sweep
+  context_sweep: context_sweep timing.rounds=6
   # So narrow a model that attention leads at these lengths.
-  decoding: decoding model=micro sweep.context=[2048,4096,8192]
+  decoding: decoding model=micro sweep.context=[2048,4096,8192] timing.rounds=6
   prefill_decode: prefill_decode context=256 sweep.batch=[1,16,64]
   bill: bill other_model=claude-haiku-4-5
   inflated_bill: bill other_model=claude-opus-4-7 token_inflation=1.35
@@ -159,7 +159,7 @@ claims:
     columns: [claude-haiku-4-5, output_usd]
   output_time_1: &output_time
     claim: Output also takes 5 times input's time, at batch 1
-    source: *prices
+    source: inferred, from Anthropic's price list
     published: 5
     tolerance: 1.25
     unit: ratio
@@ -167,7 +167,6 @@ claims:
     figure: prefill_decode.png
     columns: [output_to_input_ratio]
     where: {batch: 1, context: 256, decoding: cached}
-    remark: a price list promises no time
   output_time_16:
     <<: *output_time
     claim: Output also takes 5 times input's time, at batch 16
@@ -321,3 +320,4 @@ claims:
     figure: planted_fact.png
     reading: recall_drop
     where: {test: fact, attention: full}
+    remark: ours is the fall, on one easy task

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 STATED = ("claim", "source", "published", "unit", "test", "tolerance")
-RULES = {"near": "± {}", "under": "under by {}", "over": "over by {}"}
 VERDICTS = {"holds": "hold", "differs": "differ", "not_measurable": "could not be measured"}
 
 
@@ -152,16 +151,9 @@ class Claims(Experiment):
 
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        def shown(column: str) -> list[str]:
-            return [human(f"_{unit}", number) for unit, number in zip(table.unit, table[column], strict=True)]
-
-        rules = [
-            RULES[test].format(margin) for test, margin in zip(table.test, shown("tolerance"), strict=True)
-        ]
         frame = table.assign(
-            published=shown("published"),
-            ours=shown("ours"),
-            tolerance=rules,
+            **{column: list(map(shown, table[column], table.unit)) for column in ("published", "ours")},
+            tolerance=list(map(rule, table.itertuples())),
             source=table.source.str.split(",").str[0],
         )
         counts = [f"{(table.verdict == name).sum()} {words}" for name, words in VERDICTS.items()]
@@ -181,3 +173,15 @@ class Claims(Experiment):
                 ),
             ],
         )
+
+
+def shown(number: float, unit: str) -> str:
+    text = human(f"_{unit}", round(number, 9))  # or float64's rounding would be shown as a finding
+    return f"n^{text}" if text and unit == "exponent" else text
+
+
+def rule(row: Any) -> str:
+    if row.test == "near":
+        return f"± {human(f'_{row.unit}', row.tolerance)}"
+    sign = 1 if row.test == "over" else -1
+    return f"{row.test} {shown(row.published + sign * row.tolerance, row.unit)}"
