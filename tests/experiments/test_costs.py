@@ -118,7 +118,8 @@ def test_the_timed_takeover_is_searched_for_not_assumed(monkeypatch, guess):
             "mlp_s": 600 * point.context,
         }
 
-    monkeypatch.setattr(layer_split, "split_times", times)
+    monkeypatch.setattr(layer_split, "attention_times", times)
+    monkeypatch.setattr(layer_split, "matrix_times", times)
     assert (
         layer_split.measured_takeover(point("tiny", 1), Conditions(None, Budget(), 1, False), guess) == 1000
     )

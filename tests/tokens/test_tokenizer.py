@@ -8,6 +8,7 @@ from support import outside_data
 from tokenizers import decoders, models, normalizers, processors
 
 from tokattn import UserError, compare_tokenizers, load_tokenizer, train_bpe
+from tokattn.tokens import tokenizer as module
 from tokattn.tokens.text import SAMPLES
 from tokattn.tokens.tokenizer import shown
 
@@ -125,3 +126,17 @@ def test_counts_equal_the_reference_on_openais_samples(vocabularies, tmp_path):
     counts = table.pivot(index="language", columns="tokenizer", values="tokens").to_dict("index")
     assert counts == {sample["language"]: sample["measured"] for sample in samples}
     assert set(table[table.language == "English"].english_ratio) == {1}
+
+
+@pytest.mark.parametrize("kind", ["ByteLevel", "Metaspace"])
+def test_a_long_text_gets_the_ids_that_it_gets_whole(kind, monkeypatch):
+    monkeypatch.setattr(module, "PIECE_CHARACTERS", 300)
+    text = (SAMPLES / "story.txt").read_text("utf-8").replace("\n\n", "\n") * 3
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    options = {"add_prefix_space": False} if kind == "ByteLevel" else {}
+    backend.pre_tokenizer = getattr(tokenizers.pre_tokenizers, kind)(**options)
+    backend.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=400, show_progress=False))
+    ours = module.HuggingFace(kind, backend)
+    assert ours.encode(text) == backend.encode(text).ids
+    # Metaspace would mark each piece's start as a word's.
+    assert (len(list(ours._pieces(text))) > 1) == (kind == "ByteLevel")

@@ -49,7 +49,9 @@ class DModelSweep(Timed):
         from tokattn.measure.inference import inference
 
         yield from inference(point, conditions, attention=False)
-        split, predicted = layer_split.split_times(point, conditions), layer_split.predicted_takeover(point)
+        if split := layer_split.attention_times(point, conditions):
+            split |= layer_split.matrix_times(point, conditions)
+        predicted = layer_split.predicted_takeover(point)
         yield split | {"takeover_predicted_tokens": predicted}
         if predicted and "projections_s" in split and conditions.first:
             # The search is slow, and of the position schemes only ALiBi changes what it times.

@@ -17,6 +17,7 @@ from tokattn.model.transformer import Block
 from tokattn.theory import costs
 
 SEARCH_STEPS = 5
+LINEAR_FROM_TOKENS = 2048  # matmuls are at full speed by then, so longer ones need not be timed
 
 
 @functools.lru_cache(maxsize=1)
@@ -42,13 +43,15 @@ def _program(point: Point, part: str) -> Program:
     )
 
 
-def split_times(point: Point, conditions: Conditions) -> Row:
+def attention_times(point: Point, conditions: Conditions) -> Row:
     """Empty for a variant that does not say what its attention alone is."""
     alone = compiled(AttentionAlone, point)
-    if alone.program is None:
-        return {}
     conditions.require_room(alone.peak_bytes)
-    row = alone.run(conditions.budget)
+    return alone.run(conditions.budget)
+
+
+def matrix_times(point: Point, conditions: Conditions) -> Row:
+    row: Row = {}
     for part in ("projections", "mlp"):
         modules, shapes = _modules(point, part)
         if modules:
@@ -75,9 +78,15 @@ def measured_takeover(point: Point, conditions: Conditions, predicted: int) -> i
     """Halves or doubles the length until attention's time passes the rest's, and interpolates between."""
     quick = dataclasses.replace(conditions, budget=timing.Budget(conditions.budget.repeats, 0))
 
+    @functools.cache
+    def matrices_s(context: int) -> float:
+        row = matrix_times(dataclasses.replace(point, context=context, batch=1), quick)
+        return row["projections_s"] + row["mlp_s"]
+
     def log_ratio(context: int) -> float:
-        row = split_times(dataclasses.replace(point, context=context, batch=1), quick)
-        return math.log(row["attention_s"] / (row["projections_s"] + row["mlp_s"]))
+        timed = min(context, LINEAR_FROM_TOKENS)
+        row = attention_times(dataclasses.replace(point, context=context, batch=1), quick)
+        return math.log(row["attention_s"] / (matrices_s(timed) * context / timed))
 
     context = max(predicted // 2, 1)
     ratio = log_ratio(context)

@@ -1,8 +1,9 @@
 """One interface over tiktoken's encodings and Hugging Face's `tokenizer.json` files."""
 
 import abc
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tiktoken
@@ -13,6 +14,8 @@ from tokattn.tokens.text import read_text
 
 FILE = "tokenizer.json"
 GPT2 = "openai-community/gpt2"  # `gpt2` is the vocabulary that lies beside these weights
+PIECE_CHARACTERS, BATCH_PIECES = 10_000, 100
+LINE_START = re.compile(r"(?<=\S\n)\w")
 MAX_BLANKS = 500_000  # a million in a row overflow the stack of tiktoken's pattern
 MARKS = {" ": "␣", "\n": "↵", "\t": "⇥"}
 
@@ -86,7 +89,27 @@ class HuggingFace(Tokenizer):
         self._decoders = repr(backend.decoder)
 
     def encode(self, text: str) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=False).ids
+        ids: list[int] = []
+        pieces = self._pieces(text)
+        while batch := list(itertools.islice(pieces, BATCH_PIECES)):
+            for encoded in self.backend.encode_batch_fast(batch, add_special_tokens=False):
+                ids += encoded.ids
+        return ids
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        """Whole, a long text gets one core and 100 times its size. So cut it, where no token changes."""
+        start, at = 0, PIECE_CHARACTERS
+        while self.backend.pre_tokenizer and (found := LINE_START.search(text, at)):
+            cut = found.start()
+            sides = [text[cut - 200 : cut], text[cut : cut + 200]]
+            left, right, both = self.backend.encode_batch_fast(
+                [*sides, "".join(sides)], add_special_tokens=False
+            )
+            if left.ids + right.ids == both.ids:
+                yield text[start:cut]
+                start = cut
+            at = cut + PIECE_CHARACTERS
+        yield text[start:]
 
     def count(self, texts: Sequence[str]) -> list[int]:
         return list(map(len, self.backend.encode_batch_fast(_listed(texts), add_special_tokens=False)))
