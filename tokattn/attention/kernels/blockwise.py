@@ -39,7 +39,8 @@ def block_sizes(queries: int, keys: int, mask: Mask) -> tuple[int, int]:
         return min(queries, 128), min(keys, 128 + reach)
     rows = min(queries, 256)
     # A few queries after a long cache have no edge to speak of, so their blocks can be wider still.
-    return rows, min(keys, (2048 if rows <= 128 else 512) if is_wide(keys, mask) else 256)
+    wide = 2048 if rows <= 64 else 1024 if rows <= 128 else 512
+    return rows, min(keys, wide if is_wide(keys, mask) else 256)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,9 +61,17 @@ def first_token(
             "flops_share": flops and whole and flops.total / whole.total,
             "price_share": 1 - (1 - read_price) * reuse.read_tokens / length,
         }
-    # Each sample starts from the same entries.
-    for name, call in {"first_token": lambda: send(primed.copy()), "uncached": lambda: send(None)}.items():
-        yield timing.columns(name, timing.time_calls(call, conditions.budget, warmed=conditions.first))
+    # Each sample starts from the same entries. Priming has just run a whole prompt, which is all the warm-up
+    # that an uncached one needs once it is compiled.
+    timed = stages.compiled(_timed_before, point)
+    for name, call in {"uncached": lambda: send(None), "first_token": lambda: send(primed.copy())}.items():
+        warmed = conditions.first or (name == "uncached" and name in timed)
+        yield timing.columns(name, timing.time_calls(call, conditions.budget, warmed))
+        timed.add(name)
+
+
+def _timed_before(point: Point) -> set[str]:
+    return set()
 
 
 def _keys_and_values(model: Transformer, tokens: Int[np.ndarray, "1 T"]) -> Float[np.ndarray, "2 L T KH"]:
