@@ -53,7 +53,8 @@ NARROW = {"window": 8, "block": 4, "chunk": 8}  # or every variant would be full
 def taken(experiment: str, settings: dict) -> dict:
     with hydra.initialize_config_dir(str(configs.BUILT_IN), version_base="1.3"):
         config = hydra.compose("config", [f"+experiment={experiment}"])
-    without = getattr(hydra.utils.get_object(config._target_), "without", ())
+    target = hydra.utils.get_object(config._target_)
+    without = (*getattr(target, "without", ()), *["timing.rounds"] * (not target.revises))
     return {
         key: value
         for key, value in settings.items()

@@ -45,10 +45,11 @@ def keep(run: str, scratch: Path, seconds: float) -> None:
     )
     write_csv(short, folder / "results.csv")
     hardware = f"on {machine['device']}, " if "device" in machine else ""
+    jax = machine["versions"]["jax"]
     lines = [
         f"# {name}",
         "",
-        f"`python -m tokattn.run +experiment={run}` took {seconds:.0f} s {hardware}with JAX {machine['versions']['jax']}.",
+        f"`python -m tokattn.run +experiment={run}` took {seconds:.0f} s {hardware}with JAX {jax}.",
         "",
     ]
     lines += [f"- {finding}" for finding in results.report.findings]

@@ -13,6 +13,10 @@ class Unsupported(UserError):
     """Settings that are each valid, but cannot run together or on this device."""
 
 
+class Unreachable(UserError):
+    """A download that failed."""
+
+
 def require_count(minimum: int = 1, /, **values: Any) -> None:
     for name, value in values.items():
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:

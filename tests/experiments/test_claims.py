@@ -8,6 +8,7 @@ from support import outside_data
 
 import tokattn
 from tokattn import configs
+from tokattn.errors import Unreachable
 from tokattn.experiments.claims import experiment
 from tokattn.experiments.runner.sweep import Sweep
 from tokattn.tokens.text import SAMPLES
@@ -23,7 +24,7 @@ def world(true):
     full = {"attention": "full", "batch": 1}
     prices = {"output_usd": 5 * off, "cache_read_usd": 0.1 * off, "cache_write_usd": 1.25 * off}
     prices |= {"cache_write_1h_usd": 2 * off, "input_usd": 1}
-    bill = {"trace": None, "tokenizer": "four_bytes", "prices": {}, "genai_prices": "0"}
+    bill = {"trace": None, "tokenizer": "four_bytes", "prices": {}, "min_tokens": {}, "genai_prices": "0"}
     bill["price_list"] = [{"model": model, **prices} for model in (OPUS, HAIKU)]
     high, low = (0.8, 0.1) if true else (0.1, 0.8)
     bounds = {"prefill_compute_share": high, "prefill_bandwidth_share": low}
@@ -42,7 +43,8 @@ def world(true):
              "prefill_s": n * n + n * (4000 if true else 50)}
             for n in LENGTHS for kernel in ("naive", "blockwise")], {}),
         ("decoding", Sweep.keys, [
-            {**full, "context": n, "decoding": way, "decode_per_token_s": n ** (exponent + power)}
+            {**full, "context": n, "decoding": way, "decode_per_token_s": n ** (exponent + power),
+             "decode_flops": n + 500, "decode_attention_flops": n}
             for n in LENGTHS for way, exponent in [("cached", 1), ("naive", 2)]], {}),
         ("prefill_decode", ["batch"], [
             {"batch": batch, "context": 256, "decoding": "cached", "output_to_input_ratio": 5 * off, **bounds}
@@ -84,7 +86,7 @@ def stored(root, folders):
 @pytest.fixture
 def nothing_runs(monkeypatch):
     def refuse(name, overrides):
-        raise tokattn.UserError(f"{name} cannot run here")
+        raise Unreachable(f"{name} cannot run here")
 
     monkeypatch.setattr(experiment, "run_experiment", refuse)
 
@@ -114,17 +116,40 @@ def test_rows_that_cannot_settle_a_claim_are_not_used(run, tmp_path, nothing_run
     assert table.reason[0] == "memory_table cannot run here"
 
 
-def test_real_runs_are_judged_linked_and_reused(run, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "index", "change"),
+    [
+        ("naive_step", 3, lambda row: {"decode_flops": 3 * row["context"]}),
+        (
+            "naive_step",
+            3,
+            lambda row: {"decode_per_token_s": row["context"] ** 1.5 * (1 + (row["context"] == 4096))},
+        ),
+        ("decode_bound", 4, lambda row: {"decode_bandwidth_share": 0.02, "decode_compute_share": 0.001}),
+    ],
+    ids=["attention is a minor part", "the fit is too loose", "no ceiling is near"],
+)
+def test_weak_evidence_settles_nothing(run, tmp_path, nothing_runs, name, index, change):
+    folder = world(True)[index]
+    for row in folder[2]:
+        row |= change(row)
+    table = run("claims", stored(tmp_path, [folder]), f"only={folder[0]}").table
+    assert table.set_index("name").verdict[name] == "not_measurable"
+
+
+def test_real_runs_are_judged_linked_and_reused(run, monkeypatch, tmp_path):
+    (tmp_path / "Smith, J").mkdir()
+    monkeypatch.chdir(tmp_path / "Smith, J")
     quick = "runs.memory_table=memory_table limits.isolate=false max_measured_flops=0 kernel=naive"
     only = "only=[memory_table,bill,inflated_bill,embedding]"
-    first = run("claims", only, quick)
+    first = tokattn.run_experiment("claims", [only, quick, "hydra.run.dir=first"])
     table = first.table.set_index("name")
     assert (table.ours["scores_1k"], table.ours["new_tokenizer_bill"]) == pytest.approx((80e6, 1.35), 0.01)
     assert list(table.index[table.verdict != "holds"]) == ["scores_1k", "order_causal"]
     assert table.verdict["scores_1k"] == "differs"
     assert all((first.folder / figure).is_file() for figure in table.figure)
     monkeypatch.delattr(experiment, "run_experiment")
-    again = run("claims", only, f"folders={first.folder}", folder="again")
+    again = run("claims", only, "folders=first", folder="again")
     assert again.table.ours.tolist() == table.ours.tolist()
     assert all((again.folder / figure).is_file() for figure in again.table.figure)
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -121,7 +123,10 @@ def test_the_timed_takeover_is_searched_for_not_assumed(monkeypatch, guess):
     monkeypatch.setattr(layer_split, "attention_times", times)
     monkeypatch.setattr(layer_split, "matrix_times", times)
     assert (
-        layer_split.measured_takeover(point("tiny", 1), Conditions(None, Budget(), 1, False), guess) == 1000
+        layer_split.measured_takeover(
+            point("tiny", 1), Conditions(SimpleNamespace(platform="cpu"), Budget(), 1, False), guess
+        )
+        == 1000
     )
 
 

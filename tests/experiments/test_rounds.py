@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import IN_PROCESS
 
+import tokattn
 from tokattn.experiments.context_sweep import ContextSweep
 from tokattn.experiments.runner import rounds
 from tokattn.measure import timing
@@ -16,14 +17,16 @@ def test_the_interval_holds_another_runs_median_when_the_machine_drifts():
 
     def one_run(count):
         drift = random.lognormal(0, 0.1, count)
-        return timing.pooled("t", [list(level * random.lognormal(0, 0.01, 5)) for level in drift])
+        sizes = [2, *[1] * (count - 1)]  # as a slow point gets by default
+        samples = [list(level * random.lognormal(0, 0.01, n)) for level, n in zip(drift, sizes, strict=True)]
+        return timing.pooled("t", samples)
 
     def covered(count):
-        pairs = [(one_run(count), one_run(count)) for _ in range(400)]
+        pairs = [(one_run(count), one_run(count)) for _ in range(1000)]
         return np.mean([ours["t_low_s"] <= other["t_s"] <= ours["t_high_s"] for ours, other in pairs])
 
     assert covered(1) < 0.2
-    assert covered(5) > 0.87
+    assert covered(4) > 0.92
 
 
 @pytest.fixture
@@ -57,7 +60,21 @@ def test_points_take_turns_and_each_keeps_one_line(run, scripted):
     assert results.report.tables[1].cells()[1][1][-1] == "prefill"
 
 
-def test_a_run_stopped_between_rounds_keeps_its_rows_and_says_so(run, scripted, monkeypatch):
+def test_ctrl_c_keeps_the_rounds_so_far(run, scripted, monkeypatch, tmp_path):
+    measure = ContextSweep.measure
+
+    def interrupted(point, conditions):
+        if len(scripted) == 3:
+            raise KeyboardInterrupt
+        return measure(point, conditions)
+
+    monkeypatch.setattr(ContextSweep, "measure", staticmethod(interrupted))
+    with pytest.raises(KeyboardInterrupt):
+        run("context_sweep", *SWEEP)
+    assert [row["rounds"] for row in tokattn.read_results(tmp_path / "run").rows] == [2, 1]
+
+
+def test_a_run_killed_between_rounds_keeps_its_rows_and_says_so(run, scripted, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tokattn.errors import UserError
-from tokattn.experiments.runner.experiment import Experiment, Request, Settings
+from tokattn.experiments.runner.experiment import Experiment, Request, Settings, as_list
 from tokattn.experiments.runner.results import read_results
 from tokattn.report import figures, record
 from tokattn.report.content import Chart, Report, Table
@@ -30,10 +30,6 @@ MAIN_SIZES = ("attention_compiled_bytes", "peak_measured_bytes", "kv_measured_by
 class CompareSettings(Settings):
     folders: Any
     quantities: Any
-
-
-def as_list(value: Any) -> list[str]:
-    return [str(item) for item in (value if isinstance(value, list) else [value])]
 
 
 class Compare(Experiment):
@@ -185,7 +181,7 @@ def chart(paired: "pd.DataFrame", baseline: str) -> Chart:
     for index, (ax, (quantity, part)) in enumerate(
         zip(axes, paired.groupby("quantity", sort=False), strict=True)
     ):
-        ax.axvline(1, color="#444444", linewidth=0.9)
+        ax.axvline(1, color=figures.INK, linewidth=0.9)
         for place, folder in enumerate(folders):
             own, look = part[part.folder == folder], figures.style(place)
             height = (

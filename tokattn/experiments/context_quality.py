@@ -149,7 +149,7 @@ def add_losses(report: Report, losses: "pd.DataFrame") -> None:
     for index, (label, part) in enumerate(parts):
         curve, trained = part.groupby("up_to_tokens").loss_nats.mean(), part.context.iloc[0]
         ax.plot(curve.index, curve, **figures.style(index), **figures.DOT)
-        ax.axvline(trained, color="#444444", linewidth=0.9, linestyle="--")
+        ax.axvline(trained, color=figures.INK, linewidth=0.9, linestyle="--")
         # The first positions have little to go on, so they would flatter any later ones.
         inside, past = (
             curve[(curve.index > trained / 2) & (curve.index <= trained)],

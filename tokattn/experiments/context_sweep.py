@@ -9,7 +9,7 @@ from tokattn.measure import fits
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
-from tokattn.report.units import human_bytes, human_seconds, is_missing
+from tokattn.report.units import human_bytes, human_seconds, is_missing, roughly
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,7 +95,7 @@ def scaling(part: "pd.DataFrame") -> Iterator[str]:
         )
         crossing = fits.crossover(timed.context.tolist(), timed.prefill_s.tolist())
         if crossing and timed.context.min() <= crossing <= last.context:
-            yield f"Prefill's n² term overtakes its linear term near {float(f'{crossing:.2g}'):,.0f} tokens."
+            yield f"Prefill's n² term overtakes its linear term near {roughly(crossing)} tokens."
     first = part.iloc[0]
     if first.status != "unsupported" and not is_missing(longest := first.get("longest_context_tokens")):
         free = human_bytes(first.device_memory_bytes)

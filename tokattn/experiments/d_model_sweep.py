@@ -11,7 +11,7 @@ from tokattn.experiments.runner.rounds import Timed
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
-from tokattn.report.units import human
+from tokattn.report.units import human, roughly
 from tokattn.theory.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def findings(table: "pd.DataFrame", parts: figures.Series) -> Iterator[str]:
         known = part.dropna(subset=list(TAKEOVER)).sort_values("d_model")
         ends = [
             f"at width {row.d_model:,} from {human('', row.takeover_predicted_tokens)} tokens by FLOPs and "
-            f"about {float(f'{row.takeover_measured_tokens:.2g}'):,.0f} by the clock"
+            f"about {roughly(row.takeover_measured_tokens)} by the clock"
             for row in known.iloc[[0, -1] if len(known) else []].drop_duplicates("d_model").itertuples()
         ]
         if ends:
@@ -148,6 +148,6 @@ def layer_chart(parts: figures.Series) -> Chart:
         takeover, [("", part)], "d_model", "Context at which attention takes over", **columns, log=True
     )
     for line in takeover.lines:  # blue is attention, in the panel beside it
-        line.set_color("#444444")
+        line.set_color(figures.INK)
     figures.legend(figure, list(SPLIT.values()), predicted="by FLOPs", measured="timed")
     return Chart("layer", summary.named(label, "each part of a layer, timed by itself."), figure)

@@ -15,7 +15,6 @@ from tokattn.experiments.runner import summary
 from tokattn.experiments.runner.axes import Axes, AxisSettings
 from tokattn.experiments.runner.experiment import Experiment, Request
 from tokattn.experiments.runner.sweep import Sweep
-from tokattn.experiments.variants import variant_settings
 from tokattn.measure.point import Point, Row
 from tokattn.model.estimating import require_kv_heads_matter
 from tokattn.model.source import Source
@@ -115,7 +114,7 @@ class Estimates(Experiment):
                 *(summary.named(label, " ".join(findings(part))) for label, part in parts),
                 *dict.fromkeys(note for notes in table.notes for note in notes),
                 *limit(table),
-                *variant_settings(description["notes"].get("variants", [])),
+                *summary.variant_settings(description["notes"].get("variants", [])),
                 "Times are the roofline of the datasheet: a floor, which a real run exceeds.",
             ],
             tables=[
@@ -178,7 +177,7 @@ def chart(parts: figures.Series, subject: str, memory_bytes: float) -> Chart:
     if not any(part.prefill_roofline_s.notna().any() for _, part in parts):
         titles = {column: title for column, title in titles.items() if column in MEMORY}
     figure, axes = figures.panels(len(titles), columns=2)
-    axes[1].axhline(memory_bytes, color="#444444", linewidth=0.8, linestyle="--")
+    axes[1].axhline(memory_bytes, color=figures.INK, linewidth=0.8, linestyle="--")
     place: dict[str, Any] = {
         "xycoords": ("axes fraction", "data"),
         "xytext": (4, -3),

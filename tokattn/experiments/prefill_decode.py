@@ -121,7 +121,7 @@ def roofline_agreement(timed: "pd.DataFrame") -> Iterator[str]:
 
 def chart(timed: "pd.DataFrame", parts: figures.Series) -> Chart:
     figure, (ratio, roof) = figures.panels(2)
-    ratio.axhline(LIST_PRICE_RATIO, color="#444444", linewidth=0.9, linestyle="--")
+    ratio.axhline(LIST_PRICE_RATIO, color=figures.INK, linewidth=0.9, linestyle="--")
     ratio.annotate(
         "price lists", (0.02, LIST_PRICE_RATIO), xycoords=ratio.get_yaxis_transform(), va="bottom", size=8
     )
@@ -138,7 +138,7 @@ def chart(timed: "pd.DataFrame", parts: figures.Series) -> Chart:
     intensity = np.geomspace(0.25, max(roof.get_xlim()[1], 100), 200)
     for _, part in timed.groupby("dtype"):
         limit = np.minimum(part.ceiling_flops_per_s.max(), intensity * part.ceiling_bytes_per_s.max())
-        roof.plot(intensity, limit, color="#444444", **figures.BAND)
+        roof.plot(intensity, limit, color=figures.INK, **figures.BAND)
     roof.set_title("Roofline of the measured ceilings", fontsize=10, loc="left")
     roof.set_xlabel("FLOPs for each byte moved", fontsize=9)
     figures.format_axis(roof, "x", "")

@@ -72,7 +72,7 @@ def measure(point: Point, conditions: Conditions, task: Recall, recipe: Recipe) 
 
 class Quality(Trained):
     columns = (*RECALL, *COSTS, "reach_tokens")
-    without = ("data", "tokenizer", "cache_dtype", *INFERENCE_ONLY, "train.eval_every", "timing.rounds")
+    without = ("data", "tokenizer", "cache_dtype", *INFERENCE_ONLY, "train.eval_every")
 
     def parts(self, point: Point) -> list[Row]:
         return [{}]
@@ -127,7 +127,7 @@ def chart(means: "pd.DataFrame", parts: figures.Series) -> Chart:
     figure, axes = figures.panels(3)
     for ax, (cost, name) in zip(axes, COSTS.items(), strict=False):
         front = pareto_front(means, cost)
-        ax.step(front[cost], front.recall_share, where="post", color="#444444", **figures.BAND)
+        ax.step(front[cost], front.recall_share, where="post", color=figures.INK, **figures.BAND)
         for index, row in means.iterrows():
             look = figures.style(index)
             ax.vlines(row[cost], row.lowest_share, row.highest_share, color=look["color"], linewidth=1)

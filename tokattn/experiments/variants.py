@@ -1,6 +1,6 @@
 """The context sweep across attention variants, set against full attention, with a picture of each mask."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -47,7 +47,7 @@ class Variants(ContextSweep):
         report, notes = super().report(table, description), description["notes"]
         report.findings = [
             *findings(table),
-            *variant_settings(description["settings"]["variants"]),
+            *summary.variant_settings(description["settings"]["variants"]),
             *summary.kv_agreement(table),
             *summary.caveats(table),
         ]
@@ -62,18 +62,15 @@ class Variants(ContextSweep):
         return report
 
 
-def variant_settings(variants: Iterable[str]) -> Iterator[str]:
-    """Of a variant's settings only the window is a column, and a default may not suit the model."""
-    if tuned := [variant for variant in variants if "=" in variant]:
-        yield f"Attention settings: {'; '.join(tuned)}."
-
-
 def full_beside(table: "pd.DataFrame", row: "pd.Series") -> "pd.Series | None":
-    """The row of full attention that differs from this one in nothing else; by the same kernel, if any."""
-    others = [axis for axis in Variants.keys if axis not in ("attention", "window", "kernel")]
+    """The row of full attention that differs in nothing else: by the same kernel, or else by the fastest."""
+    others = [axis for axis in Variants.keys if axis not in ("attention", "window", "kernel", "cache_dtype")]
     full = table[(table.attention == "full") & (table[others] == row[others]).all(axis=1)]
-    full = full.dropna(subset="prefill_s").sort_values("kernel", key=lambda kernels: kernels != row.kernel)
-    return full.iloc[0] if len(full) else None
+    full = full.dropna(subset="prefill_s")
+    if row.kernel != "own":  # which may keep a dtype of its own, too
+        full = full[full.cache_dtype == row.cache_dtype]
+    full = full.assign(narrowed=full.cache_dtype != row["dtype"], other=full.kernel != row.kernel)
+    return full.sort_values(["narrowed", "other", "prefill_s"]).iloc[0] if len(full) else None
 
 
 def longest(part: "pd.DataFrame") -> "pd.DataFrame":

@@ -17,7 +17,7 @@ from tokattn.model.transformer import Block
 from tokattn.theory import costs
 
 SEARCH_STEPS = 5
-LINEAR_FROM_TOKENS = 2048  # matmuls are at full speed by then, so longer ones need not be timed
+LINEAR_FROM_TOKENS = 2048  # a CPU's matmuls are at full speed by then, so longer ones need not be timed
 
 
 @functools.lru_cache(maxsize=1)
@@ -84,7 +84,7 @@ def measured_takeover(point: Point, conditions: Conditions, predicted: int) -> i
         return row["projections_s"] + row["mlp_s"]
 
     def log_ratio(context: int) -> float:
-        timed = min(context, LINEAR_FROM_TOKENS)
+        timed = min(context, LINEAR_FROM_TOKENS) if conditions.device.platform == "cpu" else context
         row = attention_times(dataclasses.replace(point, context=context, batch=1), quick)
         return math.log(row["attention_s"] / (matrices_s(timed) * context / timed))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from tokattn.attention.variant import Variant
 from tokattn.measure.device import Device
@@ -10,10 +10,9 @@ from tokattn.measure.distributed import MeshSettings
 from tokattn.measure.timing import Budget
 from tokattn.measure.worker import Failure
 from tokattn.model.source import Source
+from tokattn.report.record import Row
 from tokattn.report.units import human_bytes
 from tokattn.theory.config import ModelConfig
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)

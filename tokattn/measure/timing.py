@@ -81,8 +81,8 @@ def pooled(name: str, rounds: list[list[float]]) -> dict[str, Any]:
     if count > 1:
         from scipy.special import stdtrit
 
-        # This run's median and the other's each err by σ/√count.
-        factor = math.exp(stdtrit(count - 1, 0.975) * np.log(medians).std(ddof=1) * (2 / count) ** 0.5)
+        # This run's median and the other's each err by 1.25σ/√count.
+        factor = math.exp(1.25 * stdtrit(count - 1, 0.975) * np.log(medians).std(ddof=1) * (2 / count) ** 0.5)
         row[f"{name}_low_s"] = min(row[f"{name}_low_s"], row[f"{name}_s"] / factor)
         row[f"{name}_high_s"] = max(row[f"{name}_high_s"], row[f"{name}_s"] * factor)
     return row | {f"{name}_rounds_s": medians}

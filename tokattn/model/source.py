@@ -13,7 +13,7 @@ from tokattn import configs
 from tokattn.attention import kernels, pattern
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.attention.variants.full import full
-from tokattn.errors import UserError, first_line, require_count
+from tokattn.errors import Unreachable, UserError, first_line, require_count
 from tokattn.model import trained_config
 from tokattn.model.hub_config import read_config, read_json
 from tokattn.theory.config import Llama3Scaling, ModelConfig
@@ -158,6 +158,6 @@ def download(hub_id: str, *patterns: str) -> Path:
         with contextlib.nullcontext() if watched else utils.disable_progress_bars():
             return Path(snapshot_download(hub_id, allow_patterns=list(patterns)))
     except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-        raise UserError(
+        raise Unreachable(
             f"{not_found}, and the hub did not serve it ({first_line(error)}): check the name and the network"
         ) from error

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+INK = "#444444"  # of guides and keys, which belong to no series
 MARKERS = "osD^vP"
 BAND: dict[str, Any] = {"linewidth": 5, "alpha": 0.22, "solid_capstyle": "round", "zorder": 1}
 LONE: dict[str, Any] = {"marker": "_", "markersize": 18, "markeredgewidth": 5}  # a band of one point
@@ -127,7 +128,7 @@ def legend(figure: "Figure", labels: Sequence[str], **marks: str) -> None:
     looks = {"predicted": BAND, "compiled": RING | {"marker": "o"}, "measured": DOT | {"marker": "o"}}
     looks["published"] = PUBLISHED
     entries = [(label, style(index) | DOT) for index, label in enumerate(labels) if label]
-    entries += [(label, looks[mark] | {"color": "#444444"}) for mark, label in marks.items()]
+    entries += [(label, looks[mark] | {"color": INK}) for mark, label in marks.items()]
     if entries:
         handles = [Line2D([], [], **look) for _, look in entries]
         place_legend(figure, handles, [literal(text) for text, _ in entries])

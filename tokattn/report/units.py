@@ -12,6 +12,10 @@ def rounded(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
 
 
+def roughly(count: float) -> str:
+    return f"{float(f'{count:.2g}'):,.0f}"
+
+
 def with_prefix(value: float, unit: str, smallest: int = 0, largest: int = 6) -> str:
     power = math.floor(math.log10(abs(float(f"{value:.3g}"))) / 3) if value else 0
     power = min(max(power, smallest), largest)

@@ -112,7 +112,8 @@ claims:
     claim: Without a cache a decode step is O(n²)
     run: decoding
     figure: decoding.png
-    columns: [decode_per_token_s]
+    reading: step_exponent
+    columns: []
     where: {attention: full, decoding: naive}
   cached_step:
     <<: *growth
@@ -120,7 +121,8 @@ claims:
     published: 1
     run: decoding
     figure: decoding.png
-    columns: [decode_per_token_s]
+    reading: step_exponent
+    columns: []
     where: {attention: full, decoding: cached}
 
   prefill_bound: &bound
@@ -132,7 +134,7 @@ claims:
     unit: ratio
     run: prefill_decode
     figure: prefill_decode.png
-    reading: quotient
+    reading: leading_share
     columns: [prefill_compute_share, prefill_bandwidth_share]
     where: {batch: 1, context: 256, decoding: cached}
     remark: its share of peak compute, against that of peak bandwidth
@@ -243,6 +245,7 @@ claims:
     reading: on_public_text
     columns: [gain_ratio]
     where: {language: en, <<: &gain {tokenizer: o200k_base, gain_over: cl100k_base}}
+    remark: OpenAI's figure is of one sample sentence, and is right for it
   o200k_zh:
     <<: *o200k
     claim: o200k needs 1.4 times fewer tokens than cl100k in Chinese
@@ -274,6 +277,7 @@ claims:
     published: 5
     tolerance: 1.25
     columns: [english_ratio]
+    remark: ""
     where: {language: hi, tokenizer: cl100k_base}
   cl100k_bn:
     <<: *cl100k
@@ -305,8 +309,10 @@ claims:
     figure: cost.png
     reading: total
     columns: [cost_usd]
-    where: {trace: null, tokenizer: four_bytes, prices: {}, token_inflation: 1.35}
-    against: {run: bill, where: {trace: null, tokenizer: four_bytes, prices: {}, token_inflation: 1}}
+    where: {trace: null, tokenizer: four_bytes, prices: {}, min_tokens: {}, token_inflation: 1.35}
+    against:
+      run: bill
+      where: {trace: null, tokenizer: four_bytes, prices: {}, min_tokens: {}, token_inflation: 1}
     remark: a generated conversation, with its counts scaled
 
   accuracy:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tokattn.errors import UserError, require_choice
+from tokattn.errors import Unreachable, UserError, require_choice
 from tokattn.experiments.claims.claim import Claim
-from tokattn.experiments.claims.readings import READINGS, NotMeasurable, require_public
-from tokattn.experiments.compare import as_list
-from tokattn.experiments.runner.experiment import Experiment, Request, Settings
+from tokattn.experiments.claims.readings import READINGS, NotMeasurable, Reading, require_public
+from tokattn.experiments.runner.experiment import Experiment, Request, Settings, as_list
 from tokattn.experiments.runner.launch import run_experiment
+from tokattn.experiments.runner.overrides import quoted
 from tokattn.experiments.runner.results import Results, read_results
 from tokattn.report import record
 from tokattn.report.content import Report, Table
@@ -36,14 +36,16 @@ class ClaimsSettings(Settings):
     claims: dict[str, Claim]
 
 
-def read(claim: Claim, results: Results) -> tuple[float, str]:
+def read(claim: Claim, results: Results) -> Reading:
     rows, settings = results.table, results.description["settings"]
     for key, wanted in claim.where.items():
         rows = rows[rows[key] == wanted] if key in rows else rows[: len(rows) * (settings.get(key) == wanted)]
         if rows.empty:
             raise NotMeasurable(f"{results.description['experiment']} has no row with {key} {wanted}")
-    number, basis = READINGS[claim.reading](rows, results.description, *claim.columns)
-    return float(number), basis
+    found = READINGS[claim.reading](rows, results.description, *claim.columns)
+    if abs(found.ours - claim.published) < found.margin and claim.verdict(found.ours) == "differs":
+        raise NotMeasurable(f"too noisy to tell ({found.basis}): raise timing.rounds")
+    return found
 
 
 def stored_runs(folder: str) -> list[Results]:
@@ -75,6 +77,9 @@ class Claims(Experiment):
         for folder, runs in given.items():
             if not needed & {results.description["experiment"] for results in runs}:
                 raise UserError(f"no claim here needs {folder}: name folders of {', '.join(sorted(needed))}")
+        used = {run for claim in self.claims.values() for run in (claim.run, claim.against.get("run"))}
+        if idle := [name for name in settings.runs if name not in used and self._is_set(name)]:
+            raise UserError(f"corpus or runs.{idle[0]} is set, but only= leaves {idle[0]} out: drop either")
         self._made: dict[str, Results | Exception] = {}
 
     def identity(self) -> Row:
@@ -84,53 +89,57 @@ class Claims(Experiment):
     def count(self) -> int:
         return len(self.claims)
 
+    def _is_set(self, name: str) -> bool:
+        """Whether the user has said how this run is to be made."""
+        on_corpus = self.experiments[name] == "tokenizers" and bool(self.corpus)
+        return on_corpus or f"runs.{name}" in self.request.overridden
+
     def _make(self, name: str) -> Results:
-        own = [
-            *self.settings.runs[name].split()[1:],
-            f"hydra.run.dir={self.folder / name}",
-            "wandb.mode=disabled",
-        ]
+        own = [f"hydra.run.dir={quoted(str(self.folder / name))}", "wandb.mode=disabled"]
         if self.experiments[name] == "tokenizers":
             require_public(map(digest, self.corpus.values()))
-            own.append(f"corpus={self.settings.corpus}")
+            own.append(f"corpus={quoted(self.settings.corpus)}")
         if name not in self._made:
             try:
-                self._made[name] = run_experiment(self.experiments[name], own)
+                self._made[name] = run_experiment(
+                    self.experiments[name], self.settings.runs[name].split()[1:] + own
+                )
+            except Unreachable as error:
+                self._made[name] = NotMeasurable(str(error))
             except UserError as error:
-                # With the settings that it came with, it can only lack something here, such as a network.
-                changed = any(key.startswith("runs") for key in self.request.overridden)
-                self._made[name] = error if changed else NotMeasurable(str(error))
+                self._made[name] = error
         if isinstance(made := self._made[name], Exception):
             raise made
         return made
 
-    def _find(self, claim: Claim) -> tuple[float, str, Results]:
+    def _find(self, claim: Claim) -> tuple[Reading, Results]:
         """From the first given folder that can settle it, or else from a run of its own."""
         if claim.run is None:
             raise NotMeasurable(claim.remark)
-        for results in self.stored:
+        for results in [] if self._is_set(claim.run) else self.stored:
             if results.description["experiment"] == self.experiments[claim.run]:
                 try:
-                    return *read(claim, results), results
+                    return read(claim, results), results
                 except NotMeasurable:
                     continue
         results = self._make(claim.run)
         try:
-            return *read(claim, results), results
+            return read(claim, results), results
         except NotMeasurable as error:
             if results.failed:
                 raise UserError(f"{claim.run} failed: {error}") from error
             raise
 
     def _measured(self, claim: Claim) -> Row:
-        ours, basis, results = self._find(claim)
+        (ours, basis, _), results = self._find(claim)
         if claim.against:
-            if not (base := self._find(dataclasses.replace(claim, **claim.against))[0]):
-                raise NotMeasurable("what it is set against is 0")
+            (base, its_basis, _), _ = self._find(dataclasses.replace(claim, **claim.against))
+            if not base or its_basis != basis:
+                raise NotMeasurable(f"{ours:g} of {basis} cannot be set against {base:g} of {its_basis}")
             basis = f"{human(claim.columns[0], ours)} against {human(claim.columns[0], base)}"
             ours /= base
         return {
-            "ours": ours,
+            "ours": float(ours),
             "basis": "; ".join(filter(None, [basis, claim.remark])),
             "figure": claim.figure and os.path.relpath(results.folder / claim.figure, self.folder),
             "device": results.description["environment"].get("device"),

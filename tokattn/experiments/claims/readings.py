@@ -2,22 +2,28 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tokattn.measure import fits
 from tokattn.report import figures
 from tokattn.report.record import Row
-from tokattn.report.units import human
+from tokattn.report.units import human, roughly
 from tokattn.tokens.corpus import corpus_files
 from tokattn.tokens.text import digest
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Reading = tuple[float, str]
+NEAR_CEILING = 0.25
 NEAR_LIMIT = 0.9  # of the model's context
+
+
+class Reading(NamedTuple):
+    ours: float
+    basis: str
+    margin: float = 0  # of its 95% interval
 
 
 class NotMeasurable(Exception):
@@ -41,24 +47,37 @@ def _one_series(rows: "pd.DataFrame", run: Row, *besides: str) -> tuple[str, "pd
 
 def value(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
     label, part = _one_series(_having(rows, column), run)
-    return part[column].iloc[0], label
+    return Reading(part[column].iloc[0], label)
 
 
-def quotient(rows: "pd.DataFrame", run: Row, top: str, bottom: str) -> Reading:
+def leading_share(rows: "pd.DataFrame", run: Row, top: str, bottom: str) -> Reading:
+    """The time cancels in their ratio, so a ceiling must also be near enough to be what binds."""
     label, part = _one_series(_having(rows, top, bottom), run)
     above, below = (part[column].iloc[0] for column in (top, bottom))
-    return above / below, f"{label}: {human(top, above)} against {human(bottom, below)}"
+    if max(above, below) < NEAR_CEILING:
+        raise NotMeasurable(
+            f"{label} is bound by overheads, at {max(above, below):.0%} of the nearer ceiling"
+        )
+    return Reading(above / below, f"{label}: {human(top, above)} against {human(bottom, below)}")
 
 
 def total(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
-    return _having(rows, column)[column].sum(), ""
+    return Reading(_having(rows, column)[column].sum(), f"{len(rows):,} rows")
 
 
 def exponent(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
     label, part = _one_series(_having(rows, column), run, "context")
     if not (law := fits.power_law(part.context.tolist(), part[column].tolist())):
         raise NotMeasurable(f"a fit needs {column} at {fits.FIT_POINTS} lengths")
-    return law.exponent, f"{label}: {law}"
+    return Reading(law.exponent, f"{label}: {law}", law.high - law.exponent)
+
+
+def step_exponent(rows: "pd.DataFrame", run: Row) -> Reading:
+    """Of a decode step's time, at the lengths where attention is most of its work."""
+    known = _having(rows, "decode_flops")
+    if (long := known[known.decode_attention_flops > known.decode_flops / 2]).empty:
+        raise NotMeasurable("attention is under half of a step's work at every length")
+    return exponent(long, run, "decode_per_token_s")
 
 
 def overall_exponent(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
@@ -67,8 +86,10 @@ def overall_exponent(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
     if not (crossing := fits.crossover(part.context.tolist(), part[column].tolist())):
         raise NotMeasurable(f"{column} has too few lengths to tell its linear term from its n² term")
     (start, first), (stop, last) = part.sort_values("context")[["context", column]].to_numpy()[[0, -1]]
-    turn = f"the n² term leads from about {float(f'{crossing:.2g}'):,.0f}"
-    return np.log(last / first) / np.log(stop / start), f"{label}: {start:,.0f}–{stop:,.0f} tokens; {turn}"
+    turn = f"the n² term leads from about {roughly(crossing)}"
+    return Reading(
+        np.log(last / first) / np.log(stop / start), f"{label}: {start:,.0f}–{stop:,.0f} tokens; {turn}"
+    )
 
 
 def price_ratio(rows: "pd.DataFrame", run: Row, model: str, price: str) -> Reading:
@@ -77,7 +98,7 @@ def price_ratio(rows: "pd.DataFrame", run: Row, model: str, price: str) -> Readi
         raise NotMeasurable(f"the bill has no listed {price} of {model}")
     dollars = listed[0][price], listed[0]["input_usd"]
     source = f"genai-prices {run['settings']['genai_prices']}"
-    return dollars[0] / dollars[1], f"{model} in {source}: ${dollars[0]:g} against ${dollars[1]:g}"
+    return Reading(dollars[0] / dollars[1], f"{model} in {source}: ${dollars[0]:g} against ${dollars[1]:g}")
 
 
 def moved_share(rows: "pd.DataFrame", run: Row, layers: str) -> Reading:
@@ -87,13 +108,15 @@ def moved_share(rows: "pd.DataFrame", run: Row, layers: str) -> Reading:
     moved = np.array([row.k_moved_shares, row.v_moved_shares])[..., int(row.changed_position) + 1 :] > 0
     if not (chosen := moved[:, :1] if layers == "first" else moved[:, 1:]).size:
         raise NotMeasurable("the model has no such layer, or the prompt no later token")
-    return chosen.mean(), f"{label}: {chosen.sum():,} of {chosen.size:,} vectors"
+    return Reading(chosen.mean(), f"{label}: {chosen.sum():,} of {chosen.size:,} vectors")
 
 
 def order_change(rows: "pd.DataFrame", run: Row, case: str) -> Reading:
     if rows.token_id.nunique() < 2:
         raise NotMeasurable("the text has only one order")
-    return max(change[case] for change in rows.order_change), "the most that an output moves, of its length"
+    return Reading(
+        max(change[case] for change in rows.order_change), "the most that an output moves, of its length"
+    )
 
 
 def require_public(digests: Iterable[str]) -> None:
@@ -105,7 +128,7 @@ def require_public(digests: Iterable[str]) -> None:
 def on_public_text(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
     require_public(run["settings"]["corpus_sha256"].values())
     row = _having(rows, column).iloc[0]
-    return row[column], f"{row.lines:,.0f} lines of {Path(run['settings']['corpus']).name}"
+    return Reading(row[column], f"{row.lines:,.0f} lines of {Path(run['settings']['corpus']).name}")
 
 
 def recall_drop(rows: "pd.DataFrame", run: Row) -> Reading:
@@ -117,8 +140,22 @@ def recall_drop(rows: "pd.DataFrame", run: Row) -> Reading:
     ends = recall.mean().iloc[[0, -1]]
     shares = " and ".join(f"{share:.0%} at {context:,}" for context, share in ends.items())
     prompts = len(recall) * known.trials.iloc[0]
-    return ends.iloc[0] - ends.iloc[1], f"{known.model.iloc[0]} recalls {shares}, of {prompts:.0f} facts each"
+    return Reading(
+        ends.iloc[0] - ends.iloc[1], f"{known.model.iloc[0]} recalls {shares}, of {prompts:.0f} facts each"
+    )
 
 
-_ALL: Any = (value, quotient, total, exponent, overall_exponent, price_ratio, moved_share, order_change)
-READINGS: dict[str, Callable[..., Reading]] = {f.__name__: f for f in (*_ALL, on_public_text, recall_drop)}
+_ALL: Any = (
+    value,
+    leading_share,
+    total,
+    exponent,
+    step_exponent,
+    overall_exponent,
+    price_ratio,
+    moved_share,
+    order_change,
+    on_public_text,
+    recall_drop,
+)
+READINGS: dict[str, Callable[..., Reading]] = {f.__name__: f for f in _ALL}

@@ -40,6 +40,10 @@ class Request:
     variants: Mapping[str, Any] = field(default_factory=dict)  # Python objects, by the names used in config
 
 
+def as_list(value: Any) -> list[str]:
+    return [str(item) for item in (value if isinstance(value, list) else [value])]
+
+
 class Experiment:
     """The constructor checks the settings and raises `UserError`. It does no work and writes nothing."""
 

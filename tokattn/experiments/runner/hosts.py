@@ -14,6 +14,8 @@ from tokattn.experiments.runner.sweep import SweepSettings
 from tokattn.measure.point import Point, Row
 from tokattn.measure.processes import ProcessSettings, exchange
 
+RELEASE = "release"
+
 
 @dataclass
 class HostsSettings(SweepSettings):
@@ -28,8 +30,12 @@ class AcrossHosts(Timed):
         self.processes: ProcessSettings = self.settings.processes
         self.follows, self._awaited = self.processes.index > 0, False  # whether others wait for an order
         if self.processes.count > 1:
-            if self.settings.profile or self.settings.limits.isolate:
-                raise UserError("profile and limits.isolate are for one process: leave them out")
+            if (
+                self.settings.profile
+                or self.settings.limits.isolate
+                or "limits.timeout_s" in request.overridden
+            ):
+                raise UserError("profile, limits.isolate and limits.timeout_s are for one process: drop them")
             self.settings.limits.isolate = False
 
     def identity(self) -> Row:
@@ -52,7 +58,10 @@ class AcrossHosts(Timed):
     def follow(self) -> None:
         self.prepare()
         while order := exchange(None)[0]:
-            self.row(self.points[order[0]], *order[1:])
+            if order == RELEASE:
+                self.release()
+            else:
+                self.row(self.points[order[0]], *order[1:])
 
     def attempt(self, point: Point, round_: int = 0, probes: bool = False) -> Iterator[Row]:
         leads, self._awaited = self._awaited, False
@@ -61,9 +70,16 @@ class AcrossHosts(Timed):
         for columns in super().attempt(point, round_, probes):
             # Unlike a refusal, this may have struck one process alone, and then they are out of step.
             if self.processes.count > 1 and columns.get("status") in ("error", "oom"):
-                raise UserError(f"{columns['reason']}: leave out the point {self.label(point)}, or mend it")
+                raise UserError(
+                    f"{columns['reason']}: mend it and resume, or run without {self.label(point)}"
+                )
             yield columns
         self._awaited = leads
+
+    def release(self) -> None:
+        if self._awaited:  # all must build the next weights together
+            exchange(RELEASE)
+        super().release()
 
     def close(self) -> None:
         if self._awaited:

@@ -18,7 +18,7 @@ OPEN_GROUPS = (
 )  # tokattn checks their keys itself, so they need no +
 
 
-def _quoted(value: str) -> str:
+def quoted(value: str) -> str:
     return QuotedString(value, Quote.single).with_quotes()
 
 
@@ -42,12 +42,12 @@ def normalise(override: str) -> str:
         if value == "???":  # OmegaConf's missing value, which has no escape; `given.typed` takes these off
             value = '"???"'
         # Before ${, OmegaConf reads backslashes in pairs.
-        return f"{key}=" + _quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", value))
+        return f"{key}=" + quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", value))
     if _parses(f"{key}={value}"):
         return f"{key}={value}"
     if value.startswith("[") and value.endswith("]"):
-        return f"{key}=[{','.join(_quoted(item.strip()) for item in value[1:-1].split(','))}]"
-    return f"{key}={_quoted(value)}"
+        return f"{key}=[{','.join(quoted(item.strip()) for item in value[1:-1].split(','))}]"
+    return f"{key}={quoted(value)}"
 
 
 def keys(overrides: Sequence[str]) -> frozenset[str]:

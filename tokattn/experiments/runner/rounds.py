@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from tokattn.errors import UserError
 from tokattn.experiments.runner.sweep import Sweep
 from tokattn.measure import timing, utilisation
 from tokattn.measure.device import Ceilings
@@ -29,15 +30,24 @@ class Timed(Sweep):
         self._best: dict[str, Ceilings] = {}  # by dtype
         for start in range(0, len(waiting), GROUP_POINTS):
             group: list[tuple[Point, list[Row]]] = [(point, []) for point in waiting[start:][:GROUP_POINTS]]
-            for round_ in range(self.settings.timing.rounds):
-                probed: set[str] = set()
-                for point, results in group:
-                    if not results or (results[-1]["status"] == "ok" and timing.names(results[0])):
-                        results.append(self._measured(point, round_, probed))
-                    if round_ == 0:
-                        yield self._pooled(point, results)
+            probed: set[str] = set()
+            for point, results in group:
+                results.append(self._measured(point, 0, probed))
+                yield self._pooled(point, results)
+            try:
+                self._time_again(group)
+            except (KeyboardInterrupt, UserError):
+                yield [self._pooled(point, results) for point, results in group]  # the rounds so far
+                raise
             yield [self._pooled(point, results) for point, results in group]
             self.release()
+
+    def _time_again(self, group: list[tuple[Point, list[Row]]]) -> None:
+        for round_ in range(1, self.settings.timing.rounds):
+            probed: set[str] = set()
+            for point, results in group:
+                if results[-1]["status"] == "ok" and timing.names(results[0]):
+                    results.append(self._measured(point, round_, probed))
 
     def _measured(self, point: Point, round_: int, probed: set[str]) -> Row:
         """A machine's speed dips for moments, so each round tries the ceilings, and the best are kept."""

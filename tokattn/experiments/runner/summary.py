@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tokattn.experiments.runner.sweep import Sweep
+from tokattn.measure import timing
 from tokattn.measure.fits import PowerLaw, power_law
-from tokattn.measure.timing import NOISY_RATIO
 from tokattn.report import figures
 from tokattn.report.content import Table
+from tokattn.report.record import Row
+from tokattn.report.units import is_missing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,11 +66,22 @@ def fits_table(frame: "pd.DataFrame") -> list[Table]:
     return [Table("exponents", "Fitted exponents", shown, headers)] if len(frame) else []
 
 
+def variant_settings(variants: Iterable[str]) -> Iterator[str]:
+    """Of a variant's settings only the window is a column, and a default may not suit the model."""
+    if tuned := [variant for variant in variants if "=" in variant]:
+        yield f"Attention settings: {'; '.join(tuned)}."
+
+
 def kv_agreement(table: "pd.DataFrame") -> Iterator[str]:
     both = table.dropna(subset=["kv_predicted_bytes", "kv_measured_bytes"])
     if len(both):
         equal = int((both.kv_predicted_bytes == both.kv_measured_bytes).sum())
         yield f"The KV cache's buffers equal the formula to the byte in {equal} of {len(both)} rows."
+
+
+def is_timed_once(row: Row) -> bool:
+    timed = any(not is_missing(row[f"{name}_s"]) for name in timing.names(row))
+    return timed and not row.get("rounds", 1) > 1
 
 
 def caveats(table: "pd.DataFrame") -> list[str]:
@@ -80,10 +93,10 @@ def caveats(table: "pd.DataFrame") -> list[str]:
     notes = []
     if "noisy" in table and (noisy := table.noisy.notna().sum()):
         notes.append(
-            f"{noisy} of {len(table)} rows have a noisy time, whose interval spans over {NOISY_RATIO:g}×: "
+            f"{noisy} of {len(table)} rows have a noisy time, whose interval spans over {timing.NOISY_RATIO:g}×: "
             "see the error bars and the noisy column."
         )
-    if "rounds" in table and (single := table.rounds.eq(1).sum()):
+    if single := sum(is_timed_once(row) for row in table.to_dict("records")):
         notes.append(f"{single} rows were timed in one round, so their bars leave out the machine's drift.")
     if cached := count("fits_processor_cache"):
         notes.append(

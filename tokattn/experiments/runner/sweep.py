@@ -88,8 +88,9 @@ class Sweep(Experiment):
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
+        without = {*self.without, *["timing.rounds"] * (not self.revises)}
         for key in request.overridden:
-            if {key, key.removeprefix("sweep.").split(".")[0]} & set(self.without):
+            if {key, key.removeprefix("sweep.").split(".")[0]} & without:
                 raise UserError(f"{key} has no effect on {request.name}: leave it out")
         require_count(new_tokens=self.settings.new_tokens)
         self.axes = Axes(request, self.settings)
@@ -128,8 +129,6 @@ class Sweep(Experiment):
     def identity(self) -> Row:
         files = self.axes.base.weight_files() if self.needs_weights else []
         settings = super().identity()
-        if not self.revises:
-            del settings["timing"]["rounds"]
         if "timing" in self.without:
             del settings["timing"]
         return settings | {
