@@ -26,7 +26,9 @@ def test_the_generated_conversation_shows_each_miss_and_resumes(run):
     }
     assert results.table.better_breakpoints_usd.sum() < results.table.cost_usd.sum()
     worst = missed[missed.miss == "expired"]
-    assert f"“expired”: 2 of 40 requests, for ${worst.cost_usd.sum():.3g}" in results.report.findings[1]
+    assert (
+        f"“expired”: 2 of 40 requests, which cost ${worst.cost_usd.sum():.3g}" in results.report.findings[1]
+    )
     assert "line 12: unused for" in results.report.findings[1]
     record = results.folder / "results.jsonl"
     whole = record.read_text()

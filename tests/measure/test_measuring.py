@@ -43,7 +43,7 @@ def test_timing_drops_the_warm_up_and_stops_when_steady_or_out_of_time(monkeypat
 
 @pytest.mark.parametrize(("peak_after", "expected"), [(900, 800), (500, None)])
 def test_an_allocator_peak_hidden_by_an_earlier_one_is_empty(monkeypatch, peak_after, expected):
-    levels = iter([(100, 500), (100, peak_after)])
+    levels = iter([(400, 500), *[(100, 500)] * 3, (100, peak_after)])  # the last call's scratch goes late
     monkeypatch.setattr(memory, "method", lambda: "allocator")
     monkeypatch.setattr(memory, "_levels", lambda how: next(levels))
     assert memory.rise(lambda: 7) == (7, expected)

@@ -145,7 +145,7 @@ def findings(table: "pd.DataFrame", labels: dict[str, str], comparable: bool) ->
     if len(missed := misses_table(table).frame.query("cause not in ('no miss', 'first')")):
         worst = missed.iloc[0]
         yield (
-            f"The costliest requests that missed are “{worst.cause}”: {worst.requests:,} of {len(table):,} requests, "
+            f"The costliest cause is “{worst.cause}”: {worst.requests:,} of {len(table):,} requests, "
             f"which cost {human('_usd', worst.cost_usd)} in all. The first is {worst.example}."
         )
     changes = ["no_cache_usd", "ttl_5m_usd", "ttl_1h_usd", "better_breakpoints_usd"]

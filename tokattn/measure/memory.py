@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import math
 import os
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import jax
 from tokattn.attention import mesh
 
 NOISE_FLOOR_BYTES = 8_000_000  # resident memory misses, or invents, a few megabytes
+SETTLE_S = 0.05
 _RESET_PEAK = Path("/proc/self/clear_refs")
 
 
@@ -39,18 +42,32 @@ def _levels(how: str) -> tuple[int, int]:
     return stats["bytes_in_use"], stats["peak_bytes_in_use"]
 
 
+def _settle(how: str) -> None:
+    """A call's scratch is freed after its result is ready, so the last call's may still be on its way out."""
+    before = math.inf
+    while (level := _levels(how)[0]) < before:
+        before = level
+        time.sleep(SETTLE_S)
+
+
 def rise(call: Callable[[], Any]) -> tuple[Any, int | None]:
     """The call's result, and its peak over the level before it: None if too small or hidden to be seen."""
     if (how := method()) is None:
         return jax.block_until_ready(call()), None
-    gc.collect()
-    if how == "resident":
-        # Freed pages that the C library kept would be reused unseen, so hand them back first.
-        ctypes.CDLL(None).malloc_trim(0)
-        _RESET_PEAK.write_text("5")
-    level, old_peak = _levels(how)
-    result = jax.block_until_ready(call())
-    _, peak = _levels(how)
+    collecting = gc.isenabled()
+    gc.disable()  # older garbage, freed during the call, would hide part of the rise
+    try:
+        _settle(how)
+        if how == "resident":
+            # Freed pages that the C library kept would be reused unseen, so hand them back first.
+            ctypes.CDLL(None).malloc_trim(0)
+            _RESET_PEAK.write_text("5")
+        level, old_peak = _levels(how)
+        result = jax.block_until_ready(call())
+        _, peak = _levels(how)
+    finally:
+        if collecting:
+            gc.enable()
     seen = peak > old_peak and (how == "allocator" or peak - level >= NOISE_FLOOR_BYTES)
     return result, peak - level if seen else None
 

@@ -133,27 +133,38 @@ class Prefill:
         return self.program.time("prefill", call, budget), last[0], last[1]
 
 
+def _state(point: Point, cache: Cache) -> Cache | History:
+    return cache if point.decoding == "cached" else History(*map(jnp.asarray, prompt(point)))
+
+
+def _decode_program(point: Point, steps: int) -> Program:
+    def loop(model: Transformer, logits: Float[Array, "B V"], state: Cache | History) -> Any:
+        rewound = dataclasses.replace(state, length=jnp.full_like(state.length, point.context - steps))
+        run = decode(model, logits, rewound, steps + 1, Sampler(), None, room=steps + 1)
+        return run.tokens, run.state
+
+    model = place_weights(abstract_model(point.config))
+    logits = jax.ShapeDtypeStruct((point.batch, point.config.vocab_size), jnp.float32)
+    state = jax.eval_shape(lambda model: _state(point, model.init_cache(point.batch, point.context)), model)
+    if isinstance(state, Cache):
+        state = dataclasses.replace(state, layers=place_cache(state.layers))
+    with streaming(streams(state)):
+        options = STREAMING_OPTIONS if streaming.value else None
+        return Program(loop, model, logits, state, carries=True, options=options)
+
+
 class Decode:
     """The last few steps up to the context, in one device loop. Every step reads a cache of full size."""
 
     def __init__(self, point: Point, new_tokens: int) -> None:
         self.point = point
         # A naive step costs as much as a prefill, and only the last is at the stated length.
-        steps = self.steps = min(new_tokens, point.context) if point.decoding == "cached" else 1
-
-        def loop(model: Transformer, logits: Float[Array, "B V"], state: Cache | History) -> Any:
-            rewound = dataclasses.replace(state, length=jnp.full_like(state.length, point.context - steps))
-            run = decode(model, logits, rewound, steps + 1, Sampler(), None, room=steps + 1)
-            return run.tokens, run.state
-
-        model = place_weights(abstract_model(point.config))
-        logits = jax.ShapeDtypeStruct((point.batch, point.config.vocab_size), jnp.float32)
-        state = jax.eval_shape(lambda model: self._state(model.init_cache(point.batch, point.context)), model)
-        if isinstance(state, Cache):
-            state = dataclasses.replace(state, layers=place_cache(state.layers))
-        with streaming(streams(state)):
-            options = STREAMING_OPTIONS if streaming.value else None
-            self.program = Program(loop, model, logits, state, carries=True, options=options)
+        self.steps = min(new_tokens, point.context) if point.decoding == "cached" else 1
+        # A cached step runs the same code under every kernel, so those points share a program.
+        alike = dataclasses.replace(
+            point, axes=point.axes | {"kernel": None}, source=point.source.changed(kernel="auto")
+        )
+        self.program = compiled(_decode_program, alike if point.decoding == "cached" else point, self.steps)
         kernel = point.axes["kernel"]
         self.columns = {
             "decode_kernel": kernels.DECODE_KERNEL
@@ -162,11 +173,8 @@ class Decode:
             "decode_compile_s": self.program.compile_s,
         }
 
-    def _state(self, cache: Cache) -> Cache | History:
-        return cache if self.point.decoding == "cached" else History(*map(jnp.asarray, prompt(self.point)))
-
     def bind(self, model: Transformer, logits: Float[Array, "B V"], cache: Cache) -> Callable[[], Any]:
-        return self.program.bind(model, logits, self._state(cache))
+        return self.program.bind(model, logits, _state(self.point, cache))
 
     def time(
         self, model: Transformer, logits: Float[Array, "B V"], cache: Cache, budget: timing.Budget

@@ -93,8 +93,8 @@ def caveats(table: "pd.DataFrame") -> list[str]:
     notes = []
     if "noisy" in table and (noisy := table.noisy.notna().sum()):
         notes.append(
-            f"{noisy} of {len(table)} rows have a noisy time, whose interval spans over {timing.NOISY_RATIO:g}×: "
-            "see the error bars and the noisy column."
+            f"{noisy} of {len(table)} rows have a noisy time, with bars over {timing.NOISY_RATIO:g}× apart: "
+            "see the noisy column."
         )
     if single := sum(is_timed_once(row) for row in table.to_dict("records")):
         notes.append(f"{single} rows were timed in one round, so their bars leave out the machine's drift.")
