@@ -53,7 +53,6 @@ if __name__ == "__main__":
             f"sweep.context={CONTEXTS}",
             "kernel=auto",
             "timing.seconds=0",
-            "timing.repeats=3",
             "timing.rounds=1",
         ]
         ours = seconds([sys.executable, "-m", "tokattn.run", "+experiment=context_sweep", *grid])

@@ -6,7 +6,6 @@ from support import IN_PROCESS
 
 import tokattn
 from tokattn.experiments.context_sweep import ContextSweep
-from tokattn.experiments.runner import rounds
 from tokattn.measure import timing
 from tokattn.measure.worker import Failure
 from tokattn.report.record import Record
@@ -17,9 +16,7 @@ def test_the_interval_holds_another_runs_median_when_the_machine_drifts():
 
     def one_run(count):
         drift = random.lognormal(0, 0.1, count)
-        sizes = [2, *[1] * (count - 1)]  # as a slow point gets by default
-        samples = [list(level * random.lognormal(0, 0.01, n)) for level, n in zip(drift, sizes, strict=True)]
-        return timing.pooled("t", samples)
+        return timing.pooled("t", [[level] for level in drift])  # one sample a round, as a slow call gets
 
     def covered(count):
         pairs = [(one_run(count), one_run(count)) for _ in range(1000)]
@@ -42,7 +39,7 @@ def scripted(monkeypatch):
         yield timing.columns("prefill", [seconds]) | timing.columns("decode_per_token", [1])
 
     monkeypatch.setattr(ContextSweep, "measure", staticmethod(measure))
-    monkeypatch.setattr(rounds, "GROUP_POINTS", 2)
+    monkeypatch.setattr("tokattn.experiments.runner.rounds.GROUP_POINTS", 2)
     return order
 
 
@@ -74,13 +71,21 @@ def test_ctrl_c_keeps_the_rounds_so_far(run, scripted, monkeypatch, tmp_path):
     assert [row["rounds"] for row in tokattn.read_results(tmp_path / "run").rows] == [2, 1]
 
 
-def test_a_run_killed_between_rounds_keeps_its_rows_and_says_so(run, scripted, monkeypatch):
+@pytest.mark.parametrize(
+    ("repeats", "kept", "rounds"), [(1, [1, 2, 5], [1, 1, 1]), (2, [1, 3, 5], [3, 3, 1])]
+)
+def test_rows_killed_between_rounds_are_kept_if_they_have_the_samples(
+    run, scripted, monkeypatch, repeats, kept, rounds
+):
+    settings = [*SWEEP, f"timing.repeats={repeats}"]
+
     def stop(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Record, "replace_last", stop)
-        run("context_sweep", *SWEEP)
-    results = run("context_sweep", *SWEEP)
-    assert results.table.prefill_s.tolist() == [1, 2, 5]
-    assert any("3 rows were timed in one round" in finding for finding in results.report.findings)
+        run("context_sweep", *settings)
+    scripted.clear()
+    results = run("context_sweep", *settings)
+    assert (results.table.prefill_s.tolist(), results.table.rounds.tolist()) == (kept, rounds)
+    assert f"{rounds.count(1)} rows were timed in one round" in " ".join(results.report.findings)

@@ -29,8 +29,8 @@ class Budget:
             raise UserError(f"timing.seconds={self.seconds} must be 0 or more")
 
     def of_round(self, index: int) -> "Budget":
-        """The first round has all the repeats, so that a run which is cut short leaves sound rows."""
-        return Budget(1 if index else self.repeats, self.seconds / self.rounds)
+        """Each round takes a sample or more, and the first makes up the rest of the repeats."""
+        return Budget(1 if index else max(1, self.repeats - self.rounds + 1), self.seconds / self.rounds)
 
 
 def _sample(call: Callable[[], Any], calls: int) -> float:

@@ -42,8 +42,8 @@ new_tokens: 16  # decode steps in each timed sample
 mesh: {data: 1, tensor: 1, sequence: 1}  # devices along each axis
 
 timing:
-  repeats: 2    # the fewest samples in the first round; each later one takes one or more
-  seconds: 0.3  # more are taken until the median is steady or this is spent
+  repeats: 3    # the fewest samples; every round takes at least one
+  seconds: 0.2  # more are taken until the median is steady or this is spent
   rounds: 4     # passes over the sweep that share those seconds, so that error bars hold slow drift
 
 limits:

@@ -11,7 +11,7 @@ sweep:
   attention: [full, sliding, sinks, block_sparse, latent, linear]
   seed: [0, 1, 2]
 
-timing: {repeats: 3, seconds: 0.5}  # a trained model is timed once, not in rounds
+timing: {seconds: 0.5}  # a trained model is timed once, not in rounds
 
 # Scaled down with the context of 64.
 attention_settings:

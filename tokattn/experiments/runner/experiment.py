@@ -17,6 +17,8 @@ from tokattn.report.tracking import WandbSettings
 if TYPE_CHECKING:
     import pandas as pd
 
+TRIED_AGAIN = ("error", "timeout", "skipped")  # the cause may have been mended since
+
 
 @dataclass
 class Settings:
@@ -88,6 +90,10 @@ class Experiment:
     def count(self) -> int | None:
         """How many rows a whole run has, if that is known beforehand."""
         return None
+
+    def is_done(self, row: Row) -> bool:
+        """Whether a resume may keep this stored row."""
+        return row["status"] not in TRIED_AGAIN
 
     def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row | list[Row]]:
         """Yields each row as it ends. Rows whose keys are in `done` need not be made again.

@@ -25,6 +25,11 @@ class Timed(Sweep):
         """The columns that follow from the row's timings."""
         return {}
 
+    def is_done(self, row: Row) -> bool:
+        """A run that was stopped between rounds can leave a slow call short of samples."""
+        counts = [len(row[f"{name}_samples_s"]) for name in timing.names(row) if row["status"] == "ok"]
+        return super().is_done(row) and all(count >= self.settings.timing.repeats for count in counts)
+
     def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row | list[Row]]:
         waiting = [point for point in self.points if key_of(point.axes, self.keys) not in done]
         self._best: dict[str, Ceilings] = {}  # by dtype

@@ -16,7 +16,6 @@ from tokattn.report import record
 from tokattn.report.record import Record, Row, key_of
 from tokattn.report.tracking import Tracker
 
-TRIED_AGAIN = ("error", "timeout", "skipped")  # the cause may have been mended since
 _console = Console(stderr=True)  # shared, so that the bar of a run within a run goes under its own
 
 
@@ -53,7 +52,7 @@ def _describe(experiment: Experiment, stored: Record) -> None:
 
 def _new_rows(experiment: Experiment, stored: Record) -> Iterator[Row]:
     """Records rows as they come, and yields each in its final form."""
-    done = {key_of(row, experiment.keys) for row in stored.rows if row["status"] not in TRIED_AGAIN}
+    done = {key_of(row, experiment.keys) for row in stored.rows if experiment.is_done(row)}
     columns = (
         "{task.description}",
         progress.BarColumn(),
@@ -89,7 +88,7 @@ def _measure(experiment: Experiment, stored: Record) -> Results:
     failed = True
     try:
         for row in stored.rows:  # each W&B run holds the whole sweep, also after a resume
-            if row["status"] not in TRIED_AGAIN:
+            if experiment.is_done(row):
                 tracker.step(row)
         for row in _new_rows(experiment, stored):
             tracker.step(row)
