@@ -43,14 +43,14 @@ def scripted(monkeypatch):
     return order
 
 
-SWEEP = [*IN_PROCESS, "sweep.context=[8,16,32]", "kernel=naive", "timing.rounds=3"]
+SWEEP = [*IN_PROCESS, "sweep.context=[8,16,32]", "kernel=naive", "timing.rounds=3", "timing.drift=0.1"]
 
 
 def test_points_take_turns_and_each_keeps_one_line(run, scripted):
     results = run("context_sweep", *SWEEP)
     assert scripted == [8, 16, 8, 16, 8, 16, 32, 32]
     steady, drifting, failed = map(json.loads, (results.folder / "results.jsonl").read_text().splitlines())
-    assert (steady["prefill_low_s"], steady["prefill_high_s"], steady["rounds"]) == (1, 1, 3)
+    assert (steady["prefill_low_s"], steady["prefill_high_s"]) == pytest.approx((1 / 1.1, 1.1))
     assert (drifting["prefill_s"], drifting["prefill_rounds_s"]) == (3, [2, 4, 3])
     assert (failed["status"], failed["rounds"], failed["reason"]) == ("ok", 1, "round 2 failed: no room")
     assert results.table.noisy.fillna("").tolist() == ["", "prefill", ""]

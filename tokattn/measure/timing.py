@@ -14,7 +14,8 @@ from tokattn.measure import processes
 
 SHORTEST_SAMPLE_S = 0.005  # quicker calls are queued several to a sample, or the timer would measure itself
 STEADY_ERROR = 0.01  # standard error of the median, as a share of it
-NOISY_RATIO = 1.25  # of an interval's two ends
+CPU_DRIFT = 0.15  # see "Between runs" in docs/benchmarks.md
+NOISY_RATIO = 1.5  # of an interval's two ends
 
 
 @dataclass
@@ -22,11 +23,17 @@ class Budget:
     repeats: int = 3  # the fewest samples
     seconds: float = 1.0  # after which no more are started, steady or not
     rounds: int = 1  # over which a sweep spreads those seconds
+    drift: float | None = None  # what the error bars allow for changes slower than a run
 
     def __post_init__(self) -> None:
         require_count(**{"timing.repeats": self.repeats, "timing.rounds": self.rounds})
         if not self.seconds >= 0:
             raise UserError(f"timing.seconds={self.seconds} must be 0 or more")
+        if not 0 <= (self.drift or 0) <= 1:
+            raise UserError(f"timing.drift={self.drift} must be 0 to 1: write 10% as 0.1")
+
+    def drift_on(self, platform: str) -> float:
+        return self.drift if self.drift is not None else CPU_DRIFT if platform == "cpu" else 0
 
     def of_round(self, index: int) -> "Budget":
         """Each round takes a sample or more, and the first makes up the rest of the repeats."""
@@ -74,17 +81,19 @@ def names(row: Mapping[str, Any]) -> list[str]:
     return [column.removesuffix("_samples_s") for column in row if column.endswith("_samples_s")]
 
 
-def pooled(name: str, rounds: list[list[float]]) -> dict[str, Any]:
+def pooled(name: str, rounds: list[list[float]], drift: float = 0) -> dict[str, Any]:
     """`columns` of all samples, widened to the 95% prediction interval of another run's median."""
     row = columns(name, [sample for samples in rounds for sample in samples])
     medians, count = [float(np.median(samples)) for samples in rounds], len(rounds)
+    seen = 0.0
     if count > 1:
         from scipy.special import stdtrit
 
         # This run's median and the other's each err by 1.25σ/√count.
-        factor = math.exp(1.25 * stdtrit(count - 1, 0.975) * np.log(medians).std(ddof=1) * (2 / count) ** 0.5)
-        row[f"{name}_low_s"] = min(row[f"{name}_low_s"], row[f"{name}_s"] / factor)
-        row[f"{name}_high_s"] = max(row[f"{name}_high_s"], row[f"{name}_s"] * factor)
+        seen = 1.25 * stdtrit(count - 1, 0.975) * np.log(medians).std(ddof=1) * (2 / count) ** 0.5
+    factor = math.exp(math.hypot(seen, math.log1p(drift)))
+    row[f"{name}_low_s"] = min(row[f"{name}_low_s"], row[f"{name}_s"] / factor)
+    row[f"{name}_high_s"] = max(row[f"{name}_high_s"], row[f"{name}_s"] * factor)
     return row | {f"{name}_rounds_s": medians}
 
 

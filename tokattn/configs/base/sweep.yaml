@@ -45,6 +45,7 @@ timing:
   repeats: 3    # the fewest samples; every round takes at least one
   seconds: 0.2  # more are taken until the median is steady or this is spent
   rounds: 4     # passes over the sweep that share those seconds, so that error bars hold slow drift
+  drift: null   # what they allow for drift slower than a run; null: 0.15 on a CPU, else 0
 
 limits:
   timeout_s: 600      # for one point

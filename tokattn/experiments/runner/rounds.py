@@ -68,8 +68,9 @@ class Timed(Sweep):
         row, whole = dict(results[0]), [result for result in results if result["status"] == "ok"]
         if not (whole and timing.names(row)):
             return row
+        drift = self.settings.timing.drift_on(self.device.platform)
         for name in timing.names(row):
-            row |= timing.pooled(name, [result[f"{name}_samples_s"] for result in whole])
+            row |= timing.pooled(name, [result[f"{name}_samples_s"] for result in whole], drift)
         row["rounds"] = len(whole)
         if len(whole) < len(results):
             row["reason"] = f"round {len(results)} failed: {results[-1]['reason']}"

@@ -88,7 +88,7 @@ class Sweep(Experiment):
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        without = {*self.without, *["timing.rounds"] * (not self.revises)}
+        without = {*self.without, *(() if self.revises else ("timing.rounds", "timing.drift"))}
         for key in request.overridden:
             if {key, key.removeprefix("sweep.").split(".")[0]} & without:
                 raise UserError(f"{key} has no effect on {request.name}: leave it out")
