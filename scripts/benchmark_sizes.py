@@ -53,7 +53,7 @@ FUNCTIONS = {
     "estimate": ("tokens", 50, 1_300_000, "", "estimate('llama-3.1-8b', context=n)"),
     "read_results": ("rows", 6, 60, "", "read_results(f'other-{n}').report"),
     "load_tokenizer": ("kB", 3, 10_000, "text = open(f'text-{n}.txt').read()",
-                       "load_tokenizer('gpt2').encode(text)"),
+                       "len(load_tokenizer('gpt2').encode(text))"),
     "train_bpe": ("kB", 3, 10_000, "", "train_bpe(f'text-{n}.txt', 5000, progress=False)"),
     "compare_tokenizers": ("kB a language", 3, 2500, "", "compare_tokenizers(f'corpus-{n}', ['gpt2'])"),
     "embed_text": ("characters", 20, 2000, "", "embed_text(open(f'sentence-{n}.txt').read())"),
