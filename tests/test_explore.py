@@ -7,7 +7,7 @@ import pytest
 
 import tokattn
 from tokattn import UserError, explore
-from tokattn.report.units import human_bytes
+from tokattn.units import human_bytes
 
 pytest.importorskip("gradio")
 playwright = pytest.importorskip("playwright.sync_api")

@@ -8,14 +8,14 @@ LAYERS = [
     "run",
     "explore",
     "experiments",
+    "claims",
+    "runner",
+    "embeddings",
     "measure",
     "report",
     "prompt_cache",
-    "model",
-    "attention",
-    "theory",
 ]
-LAYERS += ["tokens", "configs", "errors"]
+LAYERS += ["model", "attention", "devices", "theory", "tokens", "configs", "units", "errors"]
 
 
 def test_imports_point_down():

@@ -27,7 +27,7 @@ _HOMES = {
     "load_tokenizer": "tokens.tokenizer",
     "train_bpe": "tokens.bpe",
     "compare_tokenizers": "tokens.languages",
-    "embed_text": "experiments.text.vectors",
+    "embed_text": "embeddings.vectors",
     "UserError": "errors",
     "Unsupported": "errors",
 }

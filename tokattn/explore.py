@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokattn import configs
+from tokattn.embeddings import vectors, views
 from tokattn.errors import UserError, first_line
-from tokattn.experiments.text import given, vectors, views
 from tokattn.model.estimating import estimate
 from tokattn.model.source import find, presets
-from tokattn.report.units import human
 from tokattn.theory.config import ITEM_BYTES, POSITIONS
+from tokattn.tokens import given
 from tokattn.tokens.languages import DEFAULT_TOKENIZERS
 from tokattn.tokens.tokenizer import GPT2, Tokenizer, built_in, load_tokenizer
+from tokattn.units import human
 
 ESTIMATE = {
     "params": "parameters",

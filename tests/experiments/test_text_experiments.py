@@ -15,9 +15,10 @@ from support import RECORDED, wandb_bytes, wandb_items, wandb_records
 import tokattn
 from tokattn import UserError
 from tokattn.attention.positions import Span
-from tokattn.experiments.text import given, order, vectors
+from tokattn.embeddings import order, vectors
 from tokattn.model.source import find
 from tokattn.report import files
+from tokattn.tokens import given
 from tokattn.tokens.text import SAMPLES
 
 AWKWARD = "=A1, \"zebra\" 'b' <script>x</script> ${oc.env:HOME} \\${y} <|endoftext|> ¿猫?"

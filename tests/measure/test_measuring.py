@@ -7,8 +7,9 @@ import types
 import numpy as np
 import pytest
 
+from tokattn.devices import memory
 from tokattn.errors import Unsupported
-from tokattn.measure import fits, memory, timing
+from tokattn.measure import fits, timing
 from tokattn.measure.worker import Failure, Worker, attempt
 
 

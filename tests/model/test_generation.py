@@ -151,3 +151,15 @@ def test_sampling_follows_its_distribution(options, expected):
 def test_bad_input_is_named(model, tokens, options, message):
     with pytest.raises(tokattn.UserError, match=message):
         tokattn.generate(model, tokens, **options)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+@pytest.mark.parametrize("prompt", [[1, 2, 3], [0]])
+def test_logits_that_overflow_are_an_error_and_not_token_0(cached, prompt):
+    model = tokattn.load("tiny", **MICRO, dtype="float16")
+    first = int(tokattn.generate(model, [[0]], 1)[0, 0])
+    for token in (3, first):  # in the prompt, or only once decoding has begun
+        model.embedding[...] = model.embedding[...].at[token].set(np.inf)
+    assert first != 0
+    with pytest.raises(tokattn.UserError, match="NaN or infinite: float16 overflows"):
+        tokattn.generate(model, [prompt], 3, cached)

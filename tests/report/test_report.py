@@ -9,7 +9,7 @@ from matplotlib import image
 from tokattn.errors import UserError
 from tokattn.report import figures, files, record, tables
 from tokattn.report.content import Chart, Report, Table
-from tokattn.report.units import human
+from tokattn.units import human
 
 NASTY = "=1+1 <script>|$a_b$ \\input{x} [red]\x1b[2J"
 

@@ -17,9 +17,9 @@ from tokattn.prompt_cache.billing.models import PROVIDERS
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
 from tokattn.report.record import Row
-from tokattn.report.units import human
 from tokattn.tokens import text
 from tokattn.tokens.tokenizer import local_file
+from tokattn.units import human
 
 if TYPE_CHECKING:
     import pandas as pd

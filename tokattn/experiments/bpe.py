@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tokattn.embeddings import views
 from tokattn.errors import UserError
 from tokattn.experiments.runner.experiment import Experiment, Request, Settings
-from tokattn.experiments.text import given, views
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
 from tokattn.report.record import Row
-from tokattn.tokens import bpe
+from tokattn.tokens import bpe, given
 from tokattn.tokens.text import SAMPLES, digest, read_blocks
 from tokattn.tokens.tokenizer import FILE, shown
 

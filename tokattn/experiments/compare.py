@@ -16,7 +16,7 @@ from tokattn.experiments.runner.results import read_results
 from tokattn.report import figures, record
 from tokattn.report.content import Chart, Report, Table
 from tokattn.report.record import Row
-from tokattn.report.units import human, is_missing
+from tokattn.units import human, is_missing
 
 if TYPE_CHECKING:
     import pandas as pd

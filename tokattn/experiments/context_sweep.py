@@ -9,7 +9,7 @@ from tokattn.measure import fits
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
-from tokattn.report.units import human_bytes, human_seconds, is_missing, roughly
+from tokattn.units import human_bytes, human_seconds, is_missing, roughly
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,8 +11,8 @@ from tokattn.experiments.runner.rounds import Timed
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
-from tokattn.report.units import human, roughly
 from tokattn.theory.config import ModelConfig
+from tokattn.units import human, roughly
 
 if TYPE_CHECKING:
     import pandas as pd

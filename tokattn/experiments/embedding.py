@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tokattn.embeddings import order, vectors, views
 from tokattn.errors import UserError, require_choice, require_count
 from tokattn.experiments.runner.axes import base_model
 from tokattn.experiments.runner.experiment import Experiment, Request, Settings
-from tokattn.experiments.text import given, order, vectors, views
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
 from tokattn.report.record import Row
 from tokattn.theory.config import POSITIONS
+from tokattn.tokens import given
 from tokattn.tokens.text import digest, read_text
 from tokattn.tokens.tokenizer import GPT2, local_file
 

@@ -20,10 +20,10 @@ from tokattn.model.estimating import require_kv_heads_matter
 from tokattn.model.source import Source
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
-from tokattn.report.units import human, human_bytes, human_seconds, is_missing
 from tokattn.theory.costs import MAX_CONTEXT
 from tokattn.theory.estimate import Estimate
 from tokattn.theory.hardware import Hardware
+from tokattn.units import human, human_bytes, human_seconds, is_missing
 
 if TYPE_CHECKING:
     import pandas as pd

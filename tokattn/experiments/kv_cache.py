@@ -14,8 +14,8 @@ from tokattn.measure.worker import Job
 from tokattn.model.source import Source
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
-from tokattn.report.units import human, human_bytes, is_missing
 from tokattn.theory import costs
+from tokattn.units import human, human_bytes, is_missing
 
 if TYPE_CHECKING:
     import pandas as pd

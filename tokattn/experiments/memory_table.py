@@ -12,7 +12,7 @@ from tokattn.measure.point import Conditions, Point, Row
 from tokattn.measure.worker import Failure, Job
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
-from tokattn.report.units import human, human_bytes, rounded
+from tokattn.units import human, human_bytes, rounded
 
 if TYPE_CHECKING:
     import pandas as pd

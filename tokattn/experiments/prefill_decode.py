@@ -13,8 +13,8 @@ from tokattn.experiments.runner.sweep import SweepSettings
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
-from tokattn.report.units import human
 from tokattn.theory import costs
+from tokattn.units import human
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -17,8 +17,8 @@ from tokattn.model.data import Recall
 from tokattn.model.recipe import Recipe
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
-from tokattn.report.units import human_bytes, is_missing
 from tokattn.theory.config import ModelConfig
+from tokattn.units import human_bytes, is_missing
 
 if TYPE_CHECKING:
     import pandas as pd

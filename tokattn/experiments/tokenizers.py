@@ -10,12 +10,12 @@ from tokattn.experiments.runner.experiment import Experiment, Request, Settings
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
 from tokattn.report.record import Row
-from tokattn.report.units import human
 from tokattn.theory import costs
 from tokattn.tokens import languages
 from tokattn.tokens.corpus import CREDITS, corpus_files
 from tokattn.tokens.text import digest
 from tokattn.tokens.tokenizer import built_in, local_file
+from tokattn.units import human
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import psutil
 from jaxtyping import Array, Float
 
-from tokattn.measure import memory
+from tokattn.devices import memory
 from tokattn.measure.timing import Budget, time_calls
 
 

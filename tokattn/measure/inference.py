@@ -5,8 +5,9 @@ from pathlib import Path
 
 import jax
 
+from tokattn.devices import memory
 from tokattn.errors import Unsupported
-from tokattn.measure import memory, predictions
+from tokattn.measure import predictions
 from tokattn.measure.device import measure_ceilings
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.measure.stages import AttentionAlone, Decode, Prefill, compiled, weights

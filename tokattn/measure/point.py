@@ -11,8 +11,8 @@ from tokattn.measure.timing import Budget
 from tokattn.measure.worker import Failure
 from tokattn.model.source import Source
 from tokattn.report.record import Row
-from tokattn.report.units import human_bytes
 from tokattn.theory.config import ModelConfig
+from tokattn.units import human_bytes
 
 
 @dataclass(frozen=True)

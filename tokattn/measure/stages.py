@@ -13,9 +13,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tokattn.attention import kernels
-from tokattn.attention.dense import STREAMING_OPTIONS, streaming
 from tokattn.attention.mask_variant import MaskVariant
-from tokattn.measure import memory, timing
+from tokattn.devices import memory
+from tokattn.devices.matmul import STREAMING_OPTIONS, streaming
+from tokattn.measure import timing
 from tokattn.measure.point import Point, Row
 from tokattn.measure.program import Program
 from tokattn.model.generation import History, decode, feed, streams

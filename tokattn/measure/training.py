@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from tokattn.measure import memory, stages, timing
+from tokattn.devices import memory
+from tokattn.measure import stages, timing
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.measure.program import Program
 from tokattn.model import training

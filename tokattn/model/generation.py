@@ -11,11 +11,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from tokattn.attention import mesh
-from tokattn.attention.dense import STREAMING_OPTIONS, streaming
 from tokattn.attention.positions import Span
+from tokattn.devices import platform
+from tokattn.devices.matmul import STREAMING_OPTIONS, streaming
 from tokattn.errors import UserError, require_count
 from tokattn.model.sampling import Sampler
 from tokattn.model.transformer import Cache, Transformer, checked_tokens, require_positions
+from tokattn.theory.config import ModelConfig
 
 Prompts = Int[Array | np.ndarray, "B T"] | Sequence[Sequence[int]]
 
@@ -68,6 +70,7 @@ class Decoding(NamedTuple):
     tokens: Int[Array, "B M"]
     logits: Float[Array, "B M V"] | None
     stopped: Bool[Array, "B"]
+    finite: Bool[Array, "B"]  # whether all logits that a token was chosen from were numbers
     state: Cache | History
 
 
@@ -88,11 +91,14 @@ def decode(
         # Filling the rest of the row too leaves the stop token there if the loop ends early.
         tokens = jnp.where(jnp.arange(room) >= run.step, token[:, None], run.tokens)
         kept = None if run.logits is None else run.logits.at[:, run.step].set(logits)
-        return Decoding(run.step + 1, tokens, kept, run.stopped if is_stop is None else is_stop[token], state)
+        finite = run.finite & (run.stopped | jnp.isfinite(logits).all(-1))
+        stopped = run.stopped if is_stop is None else is_stop[token]
+        return Decoding(run.step + 1, tokens, kept, stopped, finite, state)
 
     batch, vocabulary = logits.shape
     kept = jnp.full((batch, room, vocabulary), jnp.nan, jnp.float32) if keep_logits else None
-    start = Decoding(jnp.int32(0), jnp.zeros((batch, room), jnp.int32), kept, jnp.zeros(batch, bool), state)
+    tokens = jnp.zeros((batch, room), jnp.int32)
+    start = Decoding(jnp.int32(0), tokens, kept, jnp.zeros(batch, bool), jnp.ones(batch, bool), state)
     return jax.lax.while_loop(
         lambda run: run.step < steps if is_stop is None else (run.step < steps) & ~run.stopped.all(),
         lambda run: choose(run, *advance(model, run.tokens[:, run.step - 1], run.state)),
@@ -100,10 +106,20 @@ def decode(
     )
 
 
+def require_finite(config: ModelConfig, finite: Bool[Array | np.ndarray, "..."] | np.bool_) -> None:
+    """NaN logits would otherwise pass for token 0."""
+    if not np.all(finite):
+        overflows = "float16" in (config.dtype, config.cache_dtype)
+        mend = (
+            "float16 overflows at 65,504, so use bfloat16" if overflows else "check its weights and layers"
+        )
+        raise UserError(f"the logits of {config.name} are NaN or infinite: {mend}")
+
+
 def streams(state: Cache | History) -> bool:
     """Whether decoding from this state is best traced under `streaming`, with `STREAMING_OPTIONS`."""
     one_sequence = isinstance(state, Cache) and state.length.shape == (1,)
-    return one_sequence and jax.default_backend() == "cpu" and mesh.size() == 1
+    return one_sequence and platform.current() == "cpu" and mesh.size() == 1
 
 
 _feed = jax.jit(feed, static_argnames="fresh", donate_argnames="cache")
@@ -197,6 +213,7 @@ def generate(
         run = loop(
             model, logits, state, max_new_tokens, sampler, is_stop, bucket(max_new_tokens), return_logits
         )
+    require_finite(model.config, np.asarray(run.finite))
     # Cut on the host: on the device, each new length would compile a program of its own.
     cut = functools.partial(jax.tree.map, lambda x: jax.device_put(np.asarray(x)[:, :max_new_tokens]))
     return cut((run.tokens, run.logits) if return_logits else run.tokens)

@@ -12,9 +12,10 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from tokattn.attention import mesh
-from tokattn.attention.dense import Dense, look_up, project
+from tokattn.attention.dense import Dense
 from tokattn.attention.positions import Span, sinusoidal
 from tokattn.attention.variant import Variant
+from tokattn.devices.matmul import look_up, project
 from tokattn.errors import Unsupported, UserError, require_count
 from tokattn.model.sharding import place_cache
 from tokattn.theory.config import GATED_MLPS, ModelConfig

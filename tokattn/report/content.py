@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from tokattn.report.units import human
+from tokattn.units import human
 
 if TYPE_CHECKING:
     import pandas as pd

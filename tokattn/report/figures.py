@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tokattn.report.units import human
+from tokattn.units import human
 
 if TYPE_CHECKING:
     import pandas as pd

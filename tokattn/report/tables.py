@@ -13,7 +13,7 @@ import rich.table
 from rich.text import Text
 
 from tokattn.report.content import Table
-from tokattn.report.units import is_missing
+from tokattn.units import is_missing
 
 if TYPE_CHECKING:
     import pandas as pd

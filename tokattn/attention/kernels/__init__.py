@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from tokattn.attention import mesh
 from tokattn.attention.mask import Mask, View
+from tokattn.devices import platform
 from tokattn.errors import Unsupported, require_choice
 
 DECODE_KERNEL = "naive"  # one query has one row of scores: there is nothing to block or fuse
@@ -84,7 +85,7 @@ def run(
     problem = Problem(*sizes, q.dtype.name, view.mask, view.slopes is not None, view.aligned)
     spread = view.aligned and mesh.size() > 1
     chosen = choose(
-        for_ring(name) if spread and mesh.size("sequence") > 1 else name, problem, jax.default_backend()
+        for_ring(name) if spread and mesh.size("sequence") > 1 else name, problem, platform.current()
     )
     with jax.named_scope(chosen):
         if spread:

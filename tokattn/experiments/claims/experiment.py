@@ -16,9 +16,9 @@ from tokattn.experiments.runner.results import Results, read_results
 from tokattn.report import record
 from tokattn.report.content import Report, Table
 from tokattn.report.record import Row
-from tokattn.report.units import human
 from tokattn.tokens.corpus import corpus_files
 from tokattn.tokens.text import digest
+from tokattn.units import human
 
 if TYPE_CHECKING:
     import pandas as pd

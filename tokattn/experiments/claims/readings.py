@@ -9,9 +9,9 @@ import numpy as np
 from tokattn.measure import fits
 from tokattn.report import figures
 from tokattn.report.record import Row
-from tokattn.report.units import human, roughly
 from tokattn.tokens.corpus import corpus_files
 from tokattn.tokens.text import digest
+from tokattn.units import human, roughly
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -18,7 +18,7 @@ from tokattn.measure import worker
 from tokattn.measure.point import Conditions, Point, Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report
-from tokattn.report.units import human
+from tokattn.units import human
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,7 +9,7 @@ from tokattn.measure.fits import PowerLaw, power_law
 from tokattn.report import figures
 from tokattn.report.content import Table
 from tokattn.report.record import Row
-from tokattn.report.units import is_missing
+from tokattn.units import is_missing
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 from jaxtyping import Float
 
-from tokattn.report.units import human
+from tokattn.units import human
 
 VECTORS = {
     "embedding": "embedding row",
@@ -54,7 +54,7 @@ def _strip(vector: Sequence[float]) -> str:
 
 @functools.cache
 def _macros() -> Any:
-    loader = jinja2.PackageLoader("tokattn.experiments", "text")
+    loader = jinja2.PackageLoader("tokattn", "embeddings")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"strip": _strip, "norm": lambda vector: math.hypot(*vector)}
     environment.globals |= {"vectors": VECTORS, "human": human, "key": KEY}

@@ -12,8 +12,6 @@ from typing import Any
 
 import jax
 
-from tokattn.attention import mesh
-
 NOISE_FLOOR_BYTES = 8_000_000  # resident memory misses, or invents, a few megabytes
 SETTLE_S = 0.05
 _RESET_PEAK = Path("/proc/self/clear_refs")
@@ -26,8 +24,8 @@ def method() -> str | None:
     resettable = os.access(_RESET_PEAK, os.W_OK) and hasattr(ctypes.CDLL(None), "malloc_trim")
     # With several arenas, glibc keeps freed pages that cannot be trimmed, and the rise reads too low.
     trimmable = os.environ.get("MALLOC_ARENA_MAX") == "1"
-    alone = jax.default_backend() == "cpu" and mesh.size() == 1  # virtual devices share one process
-    return "resident" if resettable and trimmable and alone else None
+    alone = jax.sharding.get_abstract_mesh().size <= 1  # virtual devices share one process
+    return "resident" if resettable and trimmable and alone and jax.default_backend() == "cpu" else None
 
 
 def _resident(field: str) -> int:

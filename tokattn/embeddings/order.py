@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tokattn.attention.positions import alibi_slopes
-from tokattn.experiments.text.vectors import stages, with_position
+from tokattn.embeddings.vectors import stages, with_position
 
 if TYPE_CHECKING:
     from tokattn.model.transformer import Transformer

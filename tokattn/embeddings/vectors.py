@@ -13,13 +13,13 @@ from jaxtyping import Array, Float, Int
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.attention.positions import frequencies, rotate, sinusoidal
 from tokattn.errors import Unsupported, UserError, require_choice
-from tokattn.experiments.text import given
 from tokattn.model import trained_config
 from tokattn.model.source import Source, find
-from tokattn.report.units import human_bytes
 from tokattn.theory import costs
 from tokattn.theory.config import POSITIONS
+from tokattn.tokens import given
 from tokattn.tokens.tokenizer import GPT2, Tokenizer, load_tokenizer, local_file, shown
+from tokattn.units import human_bytes
 
 if TYPE_CHECKING:  # Flax is slow to import, and checking settings needs none
     from tokattn.model.transformer import Transformer

@@ -1,0 +1,51 @@
+"""Matmuls and table look-ups, arranged so that a CPU runs them near its limit. Elsewhere each is one op."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tokattn.devices import platform
+
+# Decoding one sequence on a CPU is a chain of matrix-vector products, for which the matmul library repacks
+# every weight. A fused multiply-and-sum streams them up to three times faster, but only in a program that is
+# compiled with these options: they keep the sum away from that library, and whole.
+STREAMING_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_prefer_vector_width": 512,
+}
+streaming = jax.make_user_context(False)  # true while such a program is traced
+FEW_ROWS = 32
+
+
+def project(x: Float[Array, "*B I"], weight: Float[Array, "O I"]) -> Float[Array, "*B O"]:
+    """`x @ weight.T`, accumulated and returned in float32."""
+    rows, on_cpu = x.size // x.shape[-1], platform.current() == "cpu"
+    if on_cpu and 1 < rows <= FEW_ROWS and weight.dtype == jnp.float32:
+        # The library repacks its right operand, so the few rows go there. The barriers keep them there.
+        columns = jax.lax.optimization_barrier(x.reshape(rows, -1).T)
+        return jax.lax.optimization_barrier(weight @ columns).T.reshape(*x.shape[:-1], -1)
+    if rows > 1 or not on_cpu:
+        return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=jnp.float32)
+    row = x.reshape(-1)
+    if streaming.value:
+        # Tied to the row, the weight's conversion cannot be lifted out of the loop as a float32 copy.
+        weight, row = jax.lax.optimization_barrier((weight, row.astype(jnp.float32)))
+        return (weight.astype(jnp.float32) * row).sum(-1).reshape(*x.shape[:-1], -1)
+    # One row on a CPU. In float32, only this order makes XLA stream the weight's rows on all cores. In 16
+    # bits, older XLA would copy the weight to float32 first, ten times slower, unless there are two rows.
+    out = weight @ row if weight.dtype == jnp.float32 else project(jnp.stack([row, row]), weight)[0]
+    return out.reshape(*x.shape[:-1], -1)
+
+
+def look_up(table: Float[Array, "V D"], rows: Int[Array, "*B"]) -> Float[Array, "*B D"]:
+    # The barrier stops older XLA from lifting a float32 copy of a 16-bit table out of the decode loop.
+    table, rows = jax.lax.optimization_barrier((table, rows))
+    return table[rows]
+
+
+def batched(pattern: str, rows: Float[Array, "B R X"], other: Float[Array, "B S H"]) -> Float[Array, "B R Y"]:
+    """An einsum over stacks of matrices, accumulated and returned in float32."""
+    if rows.shape[1] == 1 and rows.dtype != jnp.float32 and platform.current() == "cpu":
+        return batched(pattern, rows.repeat(2, 1), other)[:, :1]  # the slow path that `project` avoids
+    return jnp.einsum(pattern, rows, other, preferred_element_type=jnp.float32)

@@ -1,0 +1,1 @@
+"""From text to the vectors that a model is given, and how they are shown."""

@@ -1,1 +1,0 @@
-"""What the bpe and embedding experiments and the explorer share."""
