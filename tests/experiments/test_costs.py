@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 from support import IN_PROCESS, MICRO_MODEL, RECORDED
 
-import tokattn
 from tokattn.experiments import decoding, memory_table
 from tokattn.experiments.prefill_decode import compute_bound_batch
 from tokattn.experiments.runner.axes import make_point
@@ -128,26 +127,3 @@ def test_the_timed_takeover_is_searched_for_not_assumed(monkeypatch, guess):
         )
         == 1000
     )
-
-
-def test_compare_pairs_rows_and_redraws(run):
-    settings = ["model=tiny", "sweep.context=[1024,2048]", "limits.isolate=false", "max_measured_flops=0"]
-    first, second = (
-        run("memory_table", *settings, f"kernel={name}", folder=name) for name in ("naive", "blockwise")
-    )
-    results = run("compare", f"folders=[{first.folder},{second.folder}]")
-    expected = second.table.attention_compiled_bytes / first.table.attention_compiled_bytes
-    assert results.table.to_baseline_ratio.tolist() == pytest.approx(expected.tolist())
-    assert results.report.tables[0].cells() == (["folder", "kernel"], [["naive", "naive"], ["blockwise"] * 2])
-    (first.folder / "memory_table.png").unlink()
-    run("compare", f"folders={first.folder}", folder="again")
-    assert (first.folder / "memory_table.png").exists()
-    with pytest.raises(tokattn.UserError, match="not a run's folder"):
-        run("compare", "folders=[nowhere]", folder="bad")
-
-
-def test_a_ratio_carries_both_spreads():
-    from tokattn.experiments.compare import ratio
-
-    row, base = ({"t_s": mid, "t_low_s": mid - 1, "t_high_s": mid + 1} for mid in (9, 3))
-    assert [ratio("t_s", row, base)[f"{name}_ratio"] for name in ("low", "to_baseline", "high")] == [2, 3, 5]

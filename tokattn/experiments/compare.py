@@ -2,28 +2,39 @@
 
 import hashlib
 import json
+import math
 import os
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tokattn.errors import UserError
 from tokattn.experiments.runner.experiment import Experiment, Request, Settings, as_list
-from tokattn.experiments.runner.results import read_results
-from tokattn.report import figures, record
+from tokattn.experiments.runner.results import Results, read_results
+from tokattn.report import comparison, figures, record
+from tokattn.report.comparison import Pair, Run
+from tokattn.report.comparison import ratio as ratio  # the variants experiment imports it from here
 from tokattn.report.content import Chart, Report, Table
 from tokattn.report.record import Row
 from tokattn.units import human, is_missing
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
-MAIN_QUANTITIES = ("attention_s", "prefill_s", "decode_per_token_s", "train_step_s")
-MAIN_LOSSES = ("held_out_loss_nats",)
-MAIN_SIZES = ("attention_compiled_bytes", "peak_measured_bytes", "kv_measured_bytes")
+TIMES = ("attention_s", "prefill_s", "decode_per_token_s", "train_step_s")
+SIZES = ("attention_compiled_bytes", "peak_measured_bytes", "kv_measured_bytes")
+SCORES = ("held_out_loss_nats", "loss_nats", "recall_share")
+FORMULAS = ("kv_predicted_bytes", "peak_predicted_bytes", "prefill_roofline_s", "decode_per_token_roofline_s")
+PAIRING_VERSION = 2  # in the identity, so that rows paired by other rules are never resumed
+UNCLEAR = "unclear"
+CLEAR = ("faster", "slower")
+RATIOS = {"to_baseline_ratio": "ratio", "low_ratio": "from", "high_ratio": "to"}
+LONGEST_TABLE_LABEL = 20
+PANEL_COLUMNS = 3
+MOST_TICKS = 70
 
 
 @dataclass
@@ -32,175 +43,313 @@ class CompareSettings(Settings):
     quantities: Any
 
 
+@dataclass(frozen=True)
+class Plan:
+    results: dict[str, Results]  # by folder, starting with the baseline
+    pairs: dict[str, list[Pair]]  # by folder, without the baseline
+    keys: list[str]
+    quantities: list[str]
+    notes: Row
+
+
 class Compare(Experiment):
     Settings = CompareSettings
     keys = ("quantity", "point", "folder")
-    columns = ("value", "baseline", "to_baseline_ratio", "low_ratio", "high_ratio")
+    columns = ("value", "baseline", *RATIOS, "label", "series", "changed", "seed", "rounds")
     public_columns = ("quantity",)
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        paths = list(
-            dict.fromkeys(Path(name).expanduser().resolve() for name in as_list(self.settings.folders))
-        )
-        if not paths:
-            raise UserError("compare needs folders=[FIRST,SECOND], or one folder to redraw")
-        if self.folder.resolve() in paths:
-            raise UserError(f"{self.folder} is being compared: set another hydra.run.dir")
-        root = Path(os.path.commonpath([path.parent for path in paths]))
-        self.runs = {str(path.relative_to(root)): read_results(path) for path in paths}
-        if empty := [name for name, run in self.runs.items() if not run.rows]:
-            raise UserError(f"{empty[0]} holds no rows yet")
-        tables = [run.table for run in self.runs.values()]
-        self.quantities = self._quantities(tables)
-        # Axes that vary inside a folder say which rows belong together. The rest is what is being compared.
-        keys = dict.fromkeys(key for run in self.runs.values() for key in run.description["keys"])
-        varying = [key for key in keys if any(key in t and t[key].nunique(dropna=False) > 1 for t in tables)]
-        self.matched = [key for key in keys if key in varying or key == "context"]
-        if lacking := [key for key in self.matched if any(key not in table for table in tables)]:
-            raise UserError(f"the folders' rows cannot be paired: only some have the column {lacking[0]}")
-        points = [set(self._by_point(table)) for table in tables]
-        if alone := [name for name, own in zip(self.runs, points, strict=True) if not own & points[0]]:
-            raise UserError(f"{alone[0]} shares no point with the first folder, by {', '.join(self.matched)}")
-
-    def _quantities(self, tables: list["pd.DataFrame"]) -> list[str]:
-        numeric = [set(table.select_dtypes("number").dropna(axis=1, how="all")) for table in tables]
-        shared = sorted(set.intersection(*numeric))
-        main = [name for name in (*MAIN_QUANTITIES, *MAIN_SIZES, *MAIN_LOSSES) if name in shared]
-        wanted = main if self.settings.quantities is None else as_list(self.settings.quantities)
-        if set(wanted) - set(shared) or (not wanted and len(tables) > 1):
-            raise UserError(f"set quantities=[...] to columns that every folder has: {', '.join(shared)}")
-        return wanted
-
-    def _by_point(self, table: "pd.DataFrame") -> dict[str, Row]:
-        def label(row: Row) -> str:
-            return ", ".join(f"{key} {exact(row[key])}" for key in self.matched if not is_missing(row[key]))
-
-        return {label(row): row for row in table.to_dict("records")}
+        self.plan = plan(self.settings, self.folder)
 
     def identity(self) -> Row:
-        digests = {
-            name: hashlib.sha256(json.dumps(run.rows).encode()).hexdigest() for name, run in self.runs.items()
-        }
-        return super().identity() | {"contents": digests}
+        return super().identity() | inputs(self.plan)
 
     def notes(self) -> Row:
-        """What tells the folders apart."""
-        facts = {}
-        for name, run in self.runs.items():
-            table, machine = run.table, run.description["environment"]
-            fixed = [
-                key for key in ("model", *run.description["keys"]) if key in table and key not in self.matched
-            ]
-            # Axes and the model's name are read from the rows, which say what really ran.
-            stored = run.description["settings"]
-            settings = {key: value for key, value in stored.items() if key not in table}
-            stated = flattened(
-                machine
-                | settings
-                | {"sweep": {}}
-                | {key: stored.get(key) or {} for key in ("model", "attention")}
-            )
-            facts[name] = {key: human(key, table[key].iloc[0]) for key in fixed} | stated
-            facts[name]["commit"] = run.description["commit"]
-        return {"folders": facts}
+        return self.plan.notes
 
     def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
-        (first, run), *others = self.runs.items()
-        if not others:
-            with record.claim(run.folder):
-                run.draw(run.folder)
-            yield {"quantity": "rows_redrawn", "point": "all", "folder": first, "value": len(run.table)}
-        baseline = self._by_point(run.table)
-        for name, other in others:
-            for point, row in self._by_point(other.table).items():
-                for quantity in self.quantities:
-                    place = {"quantity": quantity, "point": point, "folder": name}
-                    yield place | ratio(quantity, row, baseline.get(point, {}))
+        return measure(self.plan)
 
     @classmethod
     def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        import pandas as pd
+        return report(table, description)
 
-        facts = pd.DataFrame.from_dict(description["notes"]["folders"], orient="index").rename_axis("folder")
-        if len(facts) == 1:
-            return Report(
-                [f"Redrew the tables, figures and report.html in {facts.index[0]}, from its record."]
-            )
-        differing = ["folder", *(name for name in facts if facts[name].nunique(dropna=False) > 1)]
-        paired = table.dropna(subset="to_baseline_ratio")
-        readable = {name: list(map(human, paired.quantity, paired[name])) for name in ("value", "baseline")}
-        headers = {name: name for name in (*cls.keys, "value", "baseline")}
-        headers |= {"to_baseline_ratio": "ratio", "low_ratio": "from", "high_ratio": "to"}
-        return Report(
-            list(findings(paired, facts.index[0])),
-            [
-                Table("folders", "The folders", facts.reset_index(), {name: name for name in differing}),
-                Table("compare", f"Ratios to {facts.index[0]}", paired.assign(**readable), headers),
-            ],
-            [chart(paired, facts.index[0])] if len(paired) else [],
+
+def plan(settings: CompareSettings, output: Path) -> Plan:
+    """Reads the folders and pairs their rows. All bad input is refused here."""
+    results = read_folders(as_list(settings.folders), output)
+    runs = {name: Run(one.table, one.description) for name, one in results.items()}
+    first, *others = runs
+    pairs = {name: comparison.pairs(runs[first], runs[name]) for name in others}
+    both = {name: [pair for pair in pairs[name] if pair.baseline and pair.row] for name in others}
+    if alone := [name for name in others if not both[name]]:
+        swept = ", ".join(dict.fromkeys(key for pair in pairs[alone[0]] for key in pair.point))
+        raise UserError(
+            f"{alone[0]} shares no point with the first folder, by {swept}: sweep the same values in both"
         )
+    keys = runs[first].description["keys"]
+    changed = {
+        key
+        for name in others
+        for pair in both[name]
+        for key in comparison.changed_keys(pair.baseline, pair.row, keys)
+    }
+    facts = {name: comparison.facts(run, changed) for name, run in runs.items()}
+    notes = {
+        "folders": facts,
+        "labels": comparison.labels(runs, facts),
+        "circumstances": comparison.differing([comparison.circumstances(run) for run in runs.values()]),
+    }
+    return Plan(results, pairs, keys, quantities(settings.quantities, list(runs.values())), notes)
 
 
-def flattened(nested: Row, prefix: str = "") -> Row:
-    flat: Row = {}
-    for key, value in nested.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: str(value)}
-    return flat
+def read_folders(names: Sequence[str], output: Path) -> dict[str, Results]:
+    given = [Path(name).expanduser().resolve() for name in names]
+    paths = list(dict.fromkeys(job for path in given for job in jobs(path)))
+    if not paths:
+        raise UserError("compare needs folders=[FIRST,SECOND], a multirun's folder, or one folder to redraw")
+    if output.resolve() in (*given, *paths):
+        raise UserError(f"{output} is being compared: set another hydra.run.dir")
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    results = {str(path.relative_to(root)): read_results(path) for path in paths}
+    if empty := [name for name, one in results.items() if not one.rows]:
+        raise UserError(f"{empty[0]} holds no rows yet: finish that run, or list the folders without it")
+    return results
 
 
-def exact(value: Any) -> str:
-    return f"{value:,.12g}" if isinstance(value, int | float) else str(value)
+def jobs(folder: Path) -> list[Path]:
+    """A multirun's numbered folders in order. Any other folder stands for itself."""
+    if (folder / record.RUN).exists():
+        return [folder]
+    numbered = [path for path in folder.glob("*/") if path.name.isdecimal()]
+    return sorted(numbered, key=lambda path: int(path.name)) or [folder]
 
 
-def ratio(quantity: str, row: Row, baseline: Row) -> Row:
-    """The range sets the low end of one side's interval against the high end of the other's."""
-    value, base = row.get(quantity), baseline.get(quantity)
-    if is_missing(value) or is_missing(base) or not base:
-        return {"status": "skipped", "reason": "not in both folders"}
-    columns = {"value": value, "baseline": base, "to_baseline_ratio": float(value or 0) / base}
-    low, high = (f"{quantity.removesuffix('_s')}_{end}_s" for end in ("low", "high"))
-    if low in row and low in baseline:
-        columns |= {"low_ratio": row[low] / baseline[high], "high_ratio": row[high] / baseline[low]}
-    return columns
+def quantities(wanted: Any, runs: Sequence[Run]) -> list[str]:
+    filled = [set(run.table.select_dtypes("number").dropna(axis=1, how="all")) for run in runs]
+    # A run whose rows all failed lacks columns for that reason, which is reported, not passed over.
+    whole = [names for names, run in zip(filled, runs, strict=True) if (run.table.status == "ok").any()]
+    shared = sorted(set.union(*filled).intersection(*whole))
+    measured = [name for name in (*TIMES, *SIZES, *SCORES) if name in shared]
+    by_formula = [name for name in FORMULAS if name in shared]
+    chosen = (measured or by_formula) if wanted is None else list(dict.fromkeys(as_list(wanted)))
+    if unknown := [name for name in chosen if name not in shared]:
+        raise UserError(f"{unknown[0]} is not in every folder: set quantities=[...] from {', '.join(shared)}")
+    if not chosen and len(runs) > 1:
+        raise UserError(f"set quantities=[...] to columns that every folder has: {', '.join(shared)}")
+    return chosen
+
+
+def inputs(plan: Plan) -> Row:
+    """What decides the rows besides the settings."""
+    contents = {
+        name: hashlib.sha256(json.dumps(one.rows).encode()).hexdigest() for name, one in plan.results.items()
+    }
+    return {"contents": contents} | ({"pairing_version": PAIRING_VERSION} if plan.pairs else {})
+
+
+def measure(plan: Plan) -> Iterator[Row]:
+    if not plan.pairs:
+        ((name, only),) = plan.results.items()
+        with record.claim(only.folder):
+            only.draw(only.folder)
+        yield {"quantity": "rows_redrawn", "point": "all", "folder": name, "value": len(only.table)}
+    for folder, pairs in plan.pairs.items():
+        for pair in pairs:
+            for row in comparison.ratio_rows(pair, plan.keys, plan.quantities):
+                yield row | {"folder": folder, "label": plan.notes["labels"][folder]}
+
+
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    import pandas as pd
+
+    notes = description["notes"]
+    facts = notes["folders"]
+    first = next(iter(facts))
+    if len(facts) == 1:
+        return Report([f"Redrew the tables, figures and report.html in {first}, from its record."])
+    labels = notes.get("labels", {folder: folder for folder in facts})  # release 0.1 stored none
+    baseline = labels[first]
+    table = table.assign(label=table.folder.map(labels), verdict=list(map(verdict, table.itertuples())))
+    paired = table.dropna(subset="to_baseline_ratio")
+
+    folders = pd.DataFrame([row | {"folder": folder} for folder, row in facts.items()])
+    differing = ["folder", *comparison.differing(facts.values())]
+    return Report(
+        [*findings(paired, baseline), *gaps(table), *caveats(paired, notes, baseline)],
+        [
+            Table("folders", "The folders", folders, {name: name for name in differing}),
+            ratio_table(table.dropna(subset=["value", "baseline"]), baseline),
+        ],
+        [chart(paired, baseline)] if len(paired) else [],
+    )
+
+
+def verdict(row: Any) -> str | None:
+    """Separate runs were not timed in turns, so only bars that do not overlap show a difference."""
+    if is_missing(row.low_ratio):
+        return None
+    if row.low_ratio > 1:
+        return "slower"
+    return "faster" if row.high_ratio < 1 else UNCLEAR
+
+
+def times(value: float) -> str:
+    """A ratio, with the digits that it takes not to read as exactly 0 or 1."""
+    gap = round(min(abs(value), abs(value - 1)), 12)
+    digits = -math.floor(math.log10(gap)) if 0 < gap < 0.01 else 2
+    return f"{value:,.{digits}f}×"
+
+
+def span(ratios: "pd.Series") -> str:
+    return " to ".join(dict.fromkeys([times(ratios.min()), times(ratios.max())]))
+
+
+def readable(quantity: str, value: float) -> str:
+    return f"{value:.3f}" if quantity.endswith("_nats") else human(quantity, value)
+
+
+def against(quantity: str, row: Any) -> str:
+    return f"{readable(quantity, row.value)} against {readable(quantity, row.baseline)}"
+
+
+def furthest(quantity: str, part: "pd.DataFrame") -> str:
+    """The values where the ratio is furthest from 1, in either direction."""
+    ratios = part.to_baseline_ratio
+    row = part.loc[ratios.combine(1 / ratios, max).idxmax()]
+    if len(part) == 1:
+        return against(quantity, row)
+    return f"{'most at' if ratios.nunique() > 1 else 'as at'} {row.point}: {against(quantity, row)}"
+
+
+def by_series(rows: "pd.DataFrame") -> figures.Series:
+    """Where only the context is swept there is one series, and it has no name."""
+    return list(rows.groupby(rows.series.astype("string").fillna(""), sort=False))
 
 
 def findings(paired: "pd.DataFrame", baseline: str) -> Iterator[str]:
-    for (folder, quantity), part in paired.groupby(["folder", "quantity"], sort=False):
-        ratios = part.to_baseline_ratio
-        text = f"{quantity} in {folder} is {ratios.median():.2f}× that in {baseline} at the median point"
-        unclear = int(((part.low_ratio <= 1) & (part.high_ratio >= 1)).sum())
-        noise = f"; at {unclear} of {len(part)} the difference is within the spread" if unclear else ""
-        yield f"{text} ({ratios.min():.2f} to {ratios.max():.2f}){noise}."
+    """A sentence for each series. Those that did not change at all share one."""
+    for (label, quantity), rows in paired.groupby(["label", "quantity"], sort=False):
+        subject, unchanged = f"{quantity} in {label}", {}
+        for series, part in by_series(rows):
+            if part.verdict.notna().any():
+                yield sentence(series, f"{subject}, against {baseline}, is {time_change(quantity, part)}")
+            elif (part.to_baseline_ratio == 1).all():
+                unchanged[series] = len(part)
+            else:
+                yield sentence(series, f"{subject} is {plain_change(quantity, part, baseline)}")
+        if unchanged:
+            where = f"{sum(unchanged.values())} of {len(rows)} paired points"
+            yield sentence("; ".join(unchanged), f"{subject} is the same as in {baseline}, at {where}")
+
+
+def sentence(series: str, text: str) -> str:
+    return f"{series}: {text}." if series else f"{text}."
+
+
+def time_change(quantity: str, part: "pd.DataFrame") -> str:
+    clauses = []
+    for word, own in part.groupby(part.verdict.fillna("without error bars"), sort=False):
+        where = f"at {len(own)} of {len(part)} points"
+        if word in CLEAR:
+            clauses.append(f"{word} {where} ({span(own.to_baseline_ratio)}; {furthest(quantity, own)})")
+        elif word == UNCLEAR:  # wide bars must not read as "no change"
+            allowed = f"{times(own.low_ratio.min())} to {times(own.high_ratio.max())}"
+            clauses.append(f"within the error bars {where} (they allow {allowed})")
+        else:
+            clauses.append(f"{word} {where}")
+    return ", and ".join(clauses)
+
+
+def plain_change(quantity: str, part: "pd.DataFrame", baseline: str) -> str:
+    text = f"{span(part.to_baseline_ratio)} that in {baseline}"
+    if part.seed.nunique() == len(part) > 1:
+        means = part[["value", "baseline"]].mean()
+        text += f" (the means of {len(part)} seeds: {against(quantity, means)})"
+    else:
+        text += f" ({furthest(quantity, part)})"
+    if quantity.endswith("_s") and not quantity.endswith(("_roofline_s", "_predicted_s")):
+        text += ", but it has no error bars, so that may be noise"
+    return text
+
+
+def gaps(table: "pd.DataFrame") -> Iterator[str]:
+    """Counts the points that the findings leave out."""
+    for label, rows in table.groupby("label", sort=False):
+        for reason, part in rows[rows.status != "ok"].groupby("reason", sort=False):
+            names = part.quantity.unique()
+            which = f" for {', '.join(names)}" if len(names) < rows.quantity.nunique() else ""
+            count = f"{part.point.nunique()} of {rows.point.nunique()} points"
+            yield f"In {label}, there is no ratio{which} at {count}: {reason}."
+
+
+def caveats(paired: "pd.DataFrame", notes: Row, baseline: str) -> Iterator[str]:
+    if unlabelled := [name for name in notes.get("circumstances", []) if f"{name}=" not in baseline]:
+        yield f"The runs also differ in {', '.join(unlabelled)}: see the table of folders."
+    if once := int((paired.rounds == 1).sum()):
+        yield f"{once} ratios rest on a time from one round, whose error bars leave out the machine's drift."
+    other_data = {"data", "tokenizer"} & set(comparison.differing(notes["folders"].values()))
+    if other_data and paired.quantity.str.endswith("_nats").any():
+        yield "The losses are on different data or tokens, so they do not say which model is better."
+
+
+def ratio_table(rows: "pd.DataFrame", baseline: str) -> Table:
+    values = {name: list(map(readable, rows.quantity, rows[name])) for name in ("value", "baseline")}
+    ratios = {name: rows[name].map(times, na_action="ignore") for name in RATIOS}
+    headers = {name: name for name in ("quantity", "point", "folder", "label", "value", "baseline")}
+    # A long label would make the numbers wrap, and the table of folders says the same.
+    if rows.label.equals(rows.folder) or any(len(label) > LONGEST_TABLE_LABEL for label in rows.label):
+        del headers["label"]
+    headers |= RATIOS | {"verdict": "verdict"}
+    return Table("compare", f"Ratios to {baseline}", rows.assign(**values, **ratios), headers)
 
 
 def chart(paired: "pd.DataFrame", baseline: str) -> Chart:
-    points, folders = list(paired.point.unique()), list(paired.folder.unique())
-    figure, axes = figures.panels(paired.quantity.nunique())
+    points = list(dict.fromkeys(point for _, part in by_series(paired) for point in part.point))
+    heights = {point: index for index, point in enumerate(points)}
+    labels = list(paired.label.unique())
+    figure, axes = figures.panels(paired.quantity.nunique(), PANEL_COLUMNS)
     figure.set_figheight(figure.get_figheight() * min(max(1, len(points) / 14), 5))
-    for index, (ax, (quantity, part)) in enumerate(
-        zip(axes, paired.groupby("quantity", sort=False), strict=True)
-    ):
-        ax.axvline(1, color=figures.INK, linewidth=0.9)
-        for place, folder in enumerate(folders):
-            own, look = part[part.folder == folder], figures.style(place)
-            height = (
-                np.array([points.index(point) for point in own.point])
-                + 0.5 * (place + 0.5) / len(folders)
-                - 0.25
-            )
-            ax.plot(own.to_baseline_ratio, height, **look, linestyle="", markersize=4)
-            ax.hlines(height, own.low_ratio, own.high_ratio, color=look["color"], linewidth=1)
-        ax.set_yticks(
-            range(len(points)), [figures.literal(point) if index % 3 == 0 else "" for point in points]
-        )
+    figure.set_figwidth(figure.get_figwidth() + 0.05 * max(map(len, points)))
+    named = points[:: math.ceil(len(points) / MOST_TICKS)]
+    for index, (quantity, part) in enumerate(paired.groupby("quantity", sort=False)):
+        ax = axes[index]
+        draw_ratios(ax, part, heights, labels)
+        ax.set_yticks([heights[point] for point in named], map(figures.literal, named))
+        ax.tick_params(labelleft=index % PANEL_COLUMNS == 0)
         ax.set_ylim(len(points) - 0.5, -0.5)
         ax.set_title(figures.literal(quantity), fontsize=10, loc="left")
-        figures.format_axis(ax, "x", "_ratio")
-    figures.legend(figure, folders)
-    return Chart(
-        "compare",
-        f"Ratios to {baseline}. Bars show how far the timings' spread could move them.",
-        figure,
-        private=True,
-    )
+    figure.suptitle(figures.literal(textwrap.fill(f"Ratios to {baseline}", 80)), fontsize=11)
+    figures.legend(figure, [textwrap.fill(label, 70) for label in labels])
+    caption = f"Ratios to {baseline}."
+    if paired.verdict.notna().any():
+        caption += " A bar spans what the two times' error bars allow. A hollow mark's bar includes 1."
+    return Chart("compare", caption, figure, private=True)
+
+
+def draw_ratios(ax: "Axes", rows: "pd.DataFrame", heights: Mapping[str, int], labels: Sequence[str]) -> None:
+    ax.axvline(1, color=figures.INK, linewidth=0.9)
+    for index, label in enumerate(labels):
+        own, look = rows[rows.label == label], figures.style(index)
+        shift = 0.5 * (index + 0.5) / len(labels) - 0.25  # so that runs do not cover each other
+        y = own.point.map(heights) + shift
+        faces = ["white" if word == UNCLEAR else look["color"] for word in own.verdict]
+        ax.hlines(y, own.low_ratio, own.high_ratio, color=look["color"], linewidth=1)
+        ax.scatter(own.to_baseline_ratio, y, s=22, **look, facecolors=faces, zorder=3)
+    # At least a tenth either side of 1, or rounding would fill the panel. A log axis would drop a 0.
+    ax.update_datalim([(0.9, 0), (1.1, 0)])
+    figures.format_axis(ax, "x", "_ratio", log=bool((rows.to_baseline_ratio > 0).all()))
+    mark_one(ax)
+
+
+def mark_one(ax: "Axes") -> None:
+    """Gives 1× a tick, and drops the ticks whose text would touch it."""
+    left, right = ax.get_xlim()
+
+    def share_of_width(value: float) -> float:
+        return (ax.transScale + ax.transLimits).transform((value, 0))[0]
+
+    ticks = [tick for tick in ax.get_xticks() if left <= tick <= right]
+    clear = [tick for tick in ticks if abs(share_of_width(tick) - share_of_width(1)) > 0.1]
+    ax.set_xticks(sorted([1, *clear]))

@@ -1,6 +1,6 @@
 # @package _global_
 _target_: tokattn.experiments.compare.Compare
-about: Several result folders as ratios to the first; or one folder, redrawn
+about: Several result folders, or a multirun's jobs, as ratios to the first; or one folder, redrawn
 
-folders: []
-quantities: null  # columns to compare; null: the main measured ones that the folders share
+folders: []       # runs' folders, or a multirun's; the first run is the baseline
+quantities: null  # columns to compare; null: the main ones that the folders share
