@@ -4,10 +4,11 @@ defaults:
   - _self_
 
 wandb:
-  mode: ${oc.env:WANDB_MODE,offline}  # offline, online or disabled
+  mode: ${oc.env:WANDB_MODE,null}  # offline, online or disabled; null: offline, but online under a W&B agent
   project: ${oc.env:WANDB_PROJECT,tokattn}
   entity: null
   group: null
+  public_names: []  # names of your own models, variants and experiments that may be sent
 
 hydra:
   job:
