@@ -78,13 +78,8 @@ def _new_rows(experiment: Experiment, stored: Record) -> Iterator[Row]:
 
 def _measure(experiment: Experiment, stored: Record) -> Results:
     request, description = experiment.request, record.read_description(stored.folder)
-    public = experiment.public_config() | {
-        key: description[key] for key in ("experiment", "commit", "environment")
-    }
-    public["environment"] = {key: value for key, value in public["environment"].items() if key != "xla_flags"}
-    tracker = Tracker(
-        experiment.settings.wandb, request.folder, request.name, public, experiment.public_columns
-    )
+    config, labels = experiment.public_config(), experiment.public_columns
+    tracker = Tracker(experiment.settings.wandb, request.folder, description, config, labels)
     failed = True
     try:
         for row in stored.rows:  # each W&B run holds the whole sweep, also after a resume
@@ -95,7 +90,9 @@ def _measure(experiment: Experiment, stored: Record) -> Results:
         experiment.close()
         results = Results(request.folder, description, stored.rows, type(experiment))
         results.draw(request.folder)
-        tracker.summarise(results.table, results.report)
+        has_public_chart = any(not chart.private for chart in results.report.charts)
+        shareable = has_public_chart or results.report.fits is not None
+        tracker.summarise(results.table, experiment.report if shareable else None)
         failed = results.failed
         return results
     finally:

@@ -77,6 +77,8 @@ class Sweep(Experiment):
         "peak_method",
         "weights",
         "isolation",
+        "mlp",
+        "norm",
     )
     without: ClassVar[tuple[str, ...]] = ()  # settings that mean nothing here, and so are refused
     needs_weights: ClassVar[bool] = True
