@@ -14,6 +14,7 @@ from tokattn import configs
 from tokattn.errors import UserError
 from tokattn.experiments.runner import launch, overrides
 from tokattn.report import record
+from tokattn.report.wandb_trial import current_trial
 
 # Here a failed job is noted, not raised: Hydra would add its own report, and `sys.exit` would cancel a
 # multirun's other jobs. It is None in a process that a launcher started, where raising is the way to tell.
@@ -32,6 +33,8 @@ def job(config: DictConfig) -> None:
 
     hydra = HydraConfig.get()
     folder = hydra.runtime.output_dir
+    if trial := current_trial(hydra.overrides.task):
+        folder = str(trial.folder(Path(folder)))
     try:
         results = launch.run_composed(config, hydra, folder, {})
     except UserError as error:
@@ -59,6 +62,12 @@ def main(hydra_main: Callable[[], None]) -> int:
         for name in configs.options("experiment"):
             print(f"  {name:<16} {configs.read('experiment', name)['about']}")
         return 0
+    if trial := current_trial(sys.argv[1:]):
+        try:
+            sys.argv[1:] = trial.overrides(sys.argv[1:])
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
     # Hydra's parser fails on a flag between two overrides, so flags and their values go last.
     flags = [word for word in sys.argv[1:] if word.startswith("-") or ("=" not in word and word[:1] != "~")]
     arguments = [overrides.normalise(word) for word in sys.argv[1:] if word not in flags] + flags

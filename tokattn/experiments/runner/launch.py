@@ -14,6 +14,7 @@ from tokattn import configs
 from tokattn.errors import UserError
 from tokattn.experiments.runner import overrides as typed
 from tokattn.experiments.runner.experiment import Request
+from tokattn.report.wandb_trial import current_trial
 
 if TYPE_CHECKING:
     from tokattn.experiments.runner.results import Results
@@ -62,6 +63,8 @@ def run_experiment(
 
     if isinstance(overrides, str):
         raise UserError(f"overrides must be a list, such as {overrides.split()}")
+    if trial := current_trial(overrides):
+        overrides = trial.overrides(overrides)
     variants = {} if attention is None else _by_label(attention)
     given = [f"+experiment={name}", *overrides]
     if variants:
@@ -85,6 +88,8 @@ def run_experiment(
             del config["hydra"]
     except CONFIG_ERRORS as error:
         raise typed.explain(error) from error
+    if trial:
+        folder = str(trial.folder(Path(folder)))
     return cast("Results", run_composed(config, hydra, folder, variants))
 
 
