@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import support
 
 import tokattn
 
@@ -46,14 +45,12 @@ def test_an_inflated_replay_is_not_set_against_the_log(run, tmp_path):
     assert "no caching" not in results.report.findings[0]
 
 
-def test_a_trace_stays_out_of_wandb_and_a_changed_one_is_refused(run, tmp_path):
+def test_a_changed_trace_is_refused(run, tmp_path):
     path = write_trace(tmp_path / "private-name.jsonl", "secret-prompt ")
-    settings = [f"trace={path}", "tokenizer=four_bytes", "+prices={gpt-5.5:{input:4}}", "wandb.mode=offline"]
+    settings = [f"trace={path}", "tokenizer=four_bytes", "+prices={gpt-5.5:{input:4}}"]
     results = run("bill", *settings)
     assert results.table.cost_usd.tolist() == pytest.approx([3500 * 4e-6, 44 * 4e-6 + 3456 * 0.5e-6])
     assert any("Not counted" in finding and "output in 2" in finding for finding in results.report.findings)
-    sent = support.wandb_bytes(results.folder)
-    assert b"cost_usd" in sent and b"secret-prompt" not in sent and b"private-name" not in sent
     write_trace(path, "something else ")
     with pytest.raises(tokattn.UserError, match="trace_digest"):
         run("bill", *settings)

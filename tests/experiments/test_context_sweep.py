@@ -1,9 +1,7 @@
-import json
-
 import jax
 import pandas as pd
 import pytest
-from support import IN_PROCESS, QUICK, RECORDED, cli, wandb_items, wandb_records
+from support import IN_PROCESS, QUICK, RECORDED, cli
 
 CONTEXTS = [1024, 2048, 4096]
 
@@ -17,7 +15,6 @@ def folder(tmp_path_factory):
         "model.layers=1",
         f"sweep.context={CONTEXTS[::-1]}",
         "dtype=float32",
-        "wandb.mode=offline",
     ]
     result = cli("+experiment=context_sweep", *settings, "hydra.run.dir=out", cwd=root)
     assert result.returncode == 0, result.stderr
@@ -46,24 +43,6 @@ def test_formula_compiler_and_device_agree(folder):
     assert exponents["attention_compiled_bytes", "blockwise"] <= 1.1
     for name in ("memory.png", "memory.pdf", "time.md", "time.tex", "report.html", "config.yaml"):
         assert (folder / name).stat().st_size > 100
-
-
-@pytest.mark.xdist_group("sweep")
-def test_wandb_gets_the_config_steps_table_figures_and_fits(folder):
-    records = wandb_records(folder)
-    rows = [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
-    config = wandb_items(next(r.run.config.update for r in records if r.HasField("run")))
-    assert (config["model"]["d_model"], config["sweep"]["context"]) == (32, CONTEXTS[::-1])
-    steps = [wandb_items(r.history.item) for r in records if r.HasField("history")]
-    assert [(step["kernel"], step["prefill_s"]) for step in steps] == [
-        (row["kernel"], row["prefill_s"]) for row in rows
-    ]
-    summary = wandb_items(item for r in records if r.HasField("summary") for item in r.summary.update)
-    assert summary["exponent/attention_compiled_bytes/naive"] == pytest.approx(2, abs=0.05)
-    (files,) = folder.glob("wandb/offline-run-*/files")
-    assert len(json.loads((files / summary["results"]["path"]).read_text())["data"]) == len(rows)
-    assert (files / summary["figures/memory"]["path"]).read_bytes() == (folder / "memory.png").read_bytes()
-    assert summary["fits"]["nrows"] > 0
 
 
 def test_points_that_cannot_run_keep_their_predictions(run):

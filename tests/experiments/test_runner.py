@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
-from support import RECORDED, ROOT, cli, command, wandb_bytes, wandb_items, wandb_records
+from support import RECORDED, ROOT, cli, command
 
 import tokattn
 from tokattn import configs
@@ -50,7 +50,6 @@ TABLE = ["model=tiny", "sweep.kernel=[naive]", "limits.isolate=false", "max_meas
         (["model.rope_scaling.factor=4"], "rope_scaling needs"),
         (["model.rope_theta=10k"], "rope_theta='10k'"),
         (["sweep.position=[rope,learned]"], "set the model's max_context"),
-        (["wandb.mode=loud"], "unknown wandb.mode"),
     ],
 )
 def test_a_bad_setting_gets_one_line_before_any_work(run, tmp_path, overrides, message):
@@ -125,43 +124,12 @@ def test_a_stored_folder_never_names_code_to_import(run):
     assert "this" not in sys.modules
 
 
-def test_a_wandb_failure_loses_nothing(run, monkeypatch):
-    import wandb
-
-    monkeypatch.setattr(wandb, "init", lambda **_: 1 / 0)
-    with pytest.warns(UserWarning, match="W&B logging stopped"):
-        results = run("memory_table", *TABLE, "context=8", "wandb.mode=offline")
-    assert results.table.status.tolist() == ["ok"]
-    assert (results.folder / "report.html").exists()
-
-
 def test_the_command_lists_experiments_and_words_errors(tmp_path):
     listing = cli(cwd=tmp_path).stdout
     assert all(f"  {name} " in listing for name in configs.options("experiment"))
     for arguments in (["+experiment=nothing"], ["+experiment=context_sweep", "context=0"]):
         result = cli(*arguments, cwd=tmp_path)
         assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
-
-
-def test_each_job_of_a_multirun_is_one_wandb_run_and_a_bad_one_stops_no_other(tmp_path):
-    arguments = [
-        "-m",
-        "+experiment=memory_table",
-        *TABLE,
-        "sweep.context=[8,16]",
-        "batch=1,0,2",
-        "wandb.mode=offline",
-    ]
-    result = cli(*arguments, "hydra.run.dir=résumé", cwd=tmp_path)
-    assert (result.returncode, result.stderr.count("batch=0")) == (1, 1)
-    for job, batch in [("0", 1), ("2", 2)]:
-        steps = [
-            wandb_items(r.history.item)
-            for r in wandb_records(tmp_path / "résumé" / job)
-            if r.HasField("history")
-        ]
-        assert [(step["context"], step["batch"]) for step in steps] == [(8, batch), (16, batch)]
-        assert b"max_measured_flops=" not in wandb_bytes(tmp_path / "résumé" / job)  # the command line
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file
-from support import RECORDED, wandb_bytes, wandb_items, wandb_records
+from support import RECORDED
 
 import tokattn
 from tokattn import UserError
@@ -49,7 +49,7 @@ def spelled(table):
 
 def test_bpe_shows_each_merge_and_saves_its_tokenizer(run, tmp_path, capsys):
     (path := tmp_path / "zebra.txt").write_text("zebra zebra zebu <script>", "utf-8")
-    results = run("bpe", f"text_file={path}", "vocab_size=259", "text=zeb <script>", "wandb.mode=offline")
+    results = run("bpe", f"text_file={path}", "vocab_size=259", "text=zeb <script>")
     table = results.table
     assert table["count"].tolist()[1:] == [3, 3, 2] and table.token[2] == "zeb"
     assert table.tokens.tolist() == [25, 22, 19, 17] and table.bytes_per_token[3] == 25 / 17
@@ -57,8 +57,6 @@ def test_bpe_shows_each_merge_and_saves_its_tokenizer(run, tmp_path, capsys):
     assert tokattn.load_tokenizer(results.folder).count([path.read_text()]) == [17]
     assert "counting words" in capsys.readouterr().err
     assert "<script>" not in (results.folder / "report.html").read_text("utf-8")
-    sent = wandb_bytes(results.folder)
-    assert b"bytes_per_token" in sent and b"zeb" not in sent
 
 
 def test_bpe_resumes_only_on_the_same_text(run, tmp_path, undrawn):
@@ -80,7 +78,7 @@ def test_tokenizers_gives_ratios_and_costs_and_goes_on_past_a_missing_one(run, t
     trained, missing = tmp_path / "zebra.json", tmp_path / "missing.json"
     tokattn.train_bpe(corpus / "en.txt", 300, "characters", progress=False).save(trained)
     overrides = [f"corpus={corpus}", f"tokenizers=[bytes,{missing},{trained}]", "input_per_million_usd=2"]
-    results = run("tokenizers", *overrides, "wandb.mode=offline")
+    results = run("tokenizers", *overrides)
     rows = results.table.set_index(["tokenizer", "language"])
     row = rows.loc["bytes", "zebra"]
     assert (row.tokens, row.tokens_per_word, row.tokens_per_character) == (13, 13 / 3, 13 / 7)
@@ -92,8 +90,6 @@ def test_tokenizers_gives_ratios_and_costs_and_goes_on_past_a_missing_one(run, t
     assert set(rows.loc[str(missing)].status) == {"skipped"} and not results.failed
     assert "is not a file" in rows.loc[str(missing), "en"].reason
     assert any("exact text of zebra, zh" in finding for finding in results.report.findings)
-    sent = wandb_bytes(results.folder)
-    assert b"english_ratio" in sent and b"zebra" not in sent and b"figures/" not in sent
     shutil.copy(trained, missing)
     with pytest.raises(UserError, match="holds another run"):
         run("tokenizers", *overrides)
@@ -103,18 +99,14 @@ def test_the_sample_is_labelled(run, undrawn):
     assert "model-written" in run("tokenizers", "tokenizers=bytes").report.findings[-1]
 
 
-def test_awkward_text_stays_text_and_stays_here(run):
-    results = run("embedding", *SMALL, f"text={AWKWARD}", "wandb.mode=offline")
+def test_awkward_text_stays_text(run):
+    results = run("embedding", *SMALL, f"text={AWKWARD}")
     assert spelled(results.table) == AWKWARD
     page = (results.folder / "report.html").read_text("utf-8")
     chips = re.findall(r'name="token"(?: checked)?>(.*?)</label>', page)
     assert html.unescape("".join(chips)) == AWKWARD.replace(" ", "␣")[:-3] + "‹C2›‹BF›‹E7›‹8C›‹AB›?"
     assert "<script>" not in page
     assert "\n0,ok,,'=," in (results.folder / "results.csv").read_text("utf-8")
-    logged = {key for record in wandb_records(results.folder) for key in wandb_items(record.history.item)}
-    assert {key for key in logged if not key.startswith("_")} == {"token_index", "status"}
-    sent = wandb_bytes(results.folder)
-    assert not any(secret in sent for secret in (b"zebra", b"token_id", b"order_change", b"figures/"))
     findings = " ".join(tokattn.read_results(results.folder).report.findings)
     assert "With no positions and no mask, attention cannot tell" in findings
     assert findings.count("can tell") == 2 and "depends only on their distance" in findings

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from support import MICRO_MODEL, RECORDED, ROOT, wandb_bytes
+from support import MICRO_MODEL, RECORDED, ROOT
 
 import tokattn
 from tokattn.attention.variants.sliding import sliding
@@ -44,13 +44,8 @@ def test_training_learns_resumes_exactly_and_loads(run, tmp_path, monkeypatch):
         "train.eval_every=20",
         "train.learning_rate=0.02",
     ]
-    whole = run(
-        "train", *settings, "attention=sliding", "attention.window=5", "wandb.mode=offline", folder="whole"
-    )
+    whole = run("train", *settings, "attention=sliding", "attention.window=5", folder="whole")
     assert whole.table.held_out_loss_nats.iloc[-1] < 0.5 < 5 < whole.table.held_out_loss_nats.iloc[0]
-    sent = wandb_bytes(whole.folder)
-    assert b"held_out_loss_nats" in sent
-    assert b"secret" not in sent
 
     save = checkpoints.save
     with monkeypatch.context() as patch:
