@@ -14,7 +14,7 @@ from support import MICRO
 import tokattn
 from tokattn import configs
 from tokattn.attention import pattern, picture
-from tokattn.attention.mask_variant import count_pairs
+from tokattn.attention.counting import count_pairs
 from tokattn.attention.positions import Span, alibi_slopes, sinusoidal
 from tokattn.attention.variants import linear
 from tokattn.attention.variants.block_sparse import block_sparse

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from tokattn.attention.counting import count_keys, count_pairs, count_summed_pairs
 from tokattn.attention.kernels import Problem
 from tokattn.attention.mask import Keep, Mask
 from tokattn.attention.variant import Mixer, Projected
@@ -31,6 +31,20 @@ class MaskVariant(Projected):
     sees_all_kept: bool
     arguments: tuple[tuple[str, Any], ...]
     pairs_rule: Callable[..., int] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        function: Callable[..., Any],
+        keep: Callable[..., Keep] | None = None,
+        sees_all_kept: bool = False,
+        pairs: Callable[..., int] | None = None,
+    ) -> Self:
+        settings = list(inspect.signature(function).parameters.values())[2:]
+        if bare := [setting.name for setting in settings if setting.default is setting.empty]:
+            raise UserError(f"attention {function.__name__} must give its setting {bare[0]!r} a default")
+        defaults = tuple((setting.name, setting.default) for setting in settings)
+        return cls(function, keep, sees_all_kept, defaults, pairs)
 
     def __post_init__(self) -> None:
         shapes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(2, 1), (1, 3)]]
@@ -88,8 +102,25 @@ class MaskVariant(Projected):
 
         return SoftmaxAttention(config, self.mask, rngs)
 
+    def held(self, context: int) -> int:
+        """The tokens in the cache."""
+        return min(context, self.keep.size) if self.keep else context
+
     def cache_bytes(self, config: ModelConfig, context: int) -> int:
-        return blocks.kv_bytes(config, min(context, self.keep.size) if self.keep else context)
+        return blocks.kv_bytes(config, self.held(context))
+
+    def cache_traffic_bytes(self, config: ModelConfig, start: int, stop: int) -> int:
+        entries = self.held(stop)
+        # A prompt writes all that the cache keeps. A later pass need touch only what its queries see.
+        if start > 0 and not self.sees_all_kept:
+            entries = min(entries, self.keys_seen(start, stop))
+        return blocks.kv_bytes(config, entries)
+
+    def keys_seen(self, start: int, stop: int) -> int:
+        """The keys that any of the queries at start..stop-1 sees."""
+        if stop - start == 1:
+            return self.pairs(start, stop)
+        return count_keys(self.mask, start, stop)
 
     def pairs(self, start: int, stop: int) -> int:
         if self.sees_all_kept:
@@ -98,8 +129,20 @@ class MaskVariant(Projected):
             return self.pairs_rule(stop, **self.settings) - self.pairs_rule(start, **self.settings)
         return count_pairs(self.mask, start, stop)
 
+    def summed_pairs(self, lengths: range) -> int:
+        """The pairs of a prompt of each of these lengths, summed."""
+        if self.sees_all_kept:
+            return blocks.summed_causal_pairs(lengths, self.keep.size if self.keep else None)
+        if self.pairs_rule:
+            return sum(self.pairs(0, length) for length in lengths)
+        return count_summed_pairs(self.mask, lengths)
+
     def flops(self, config: ModelConfig, start: int, stop: int) -> int:
         return self.pairs(start, stop) * blocks.pair_flops(config.heads, config.head_dim, config.head_dim)
+
+    def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int:
+        pairs = self.pairs(contexts[0] - 1, contexts[-1]) if cached else self.summed_pairs(contexts)
+        return pairs * blocks.pair_flops(config.heads, config.head_dim, config.head_dim)
 
     def problem(self, config: ModelConfig, context: int) -> Problem:
         sizes = (config.heads, config.kv_heads, config.head_dim, config.head_dim)
@@ -120,27 +163,6 @@ class _Rule:
         return self.variant.sees(query, key)
 
 
-TILE = 2048
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _count_tile(mask: Mask, row: int, column: int, stop: int) -> Int[Array, ""]:
-    query, key = row + jnp.arange(TILE)[:, None], column + jnp.arange(TILE)
-    return (mask(query, key) & (query < stop)).sum()
-
-
-@functools.lru_cache(maxsize=256)
-def count_pairs(mask: Mask, start: int, stop: int) -> int:
-    """Counts what the mask lets the queries at start..stop-1 see, a tile at a time."""
-    counts = [
-        _count_tile(mask, row, column, stop)
-        for row in range(start, stop, TILE)
-        for column in range(0, min(row + TILE, stop), TILE)
-        if not mask.keep or column < mask.keep.first or row - (column + TILE - 1) < mask.keep.last
-    ]
-    return int(np.sum(counts, dtype=np.int64))
-
-
 def mask_variant(
     keep: Callable[..., Keep] | None = None,
     *,
@@ -156,11 +178,4 @@ def mask_variant(
 
     if keep and list(inspect.signature(keep).parameters)[:2] in (["query", "key"], ["q", "k"]):
         raise UserError("mask_variant needs its brackets: write @tokattn.mask_variant()")
-
-    def wrap(function: Callable[..., Any]) -> MaskVariant:
-        settings = list(inspect.signature(function).parameters.values())[2:]
-        if bare := [setting.name for setting in settings if setting.default is setting.empty]:
-            raise UserError(f"attention {function.__name__} must give its setting {bare[0]!r} a default")
-        return MaskVariant(function, keep, sees_all_kept, tuple((s.name, s.default) for s in settings), pairs)
-
-    return wrap
+    return functools.partial(MaskVariant.of, keep=keep, sees_all_kept=sees_all_kept, pairs=pairs)

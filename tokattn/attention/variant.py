@@ -73,6 +73,10 @@ class Variant:
     def cache_bytes(self, config: ModelConfig, context: int) -> int | None:
         return None
 
+    def cache_traffic_bytes(self, config: ModelConfig, start: int, stop: int) -> int | None:
+        """The part of the cache that the tokens at start..stop-1 must read or write. By default, all."""
+        return self.cache_bytes(config, stop)
+
     def stored_dtype(self, config: ModelConfig) -> str:
         """For the `cache_dtype` column."""
         return config.stored_dtype
@@ -80,6 +84,16 @@ class Variant:
     def flops(self, config: ModelConfig, start: int, stop: int) -> int | None:
         """FLOPs of mixing the tokens at start..stop-1 with their past."""
         return None
+
+    def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int | None:
+        """`flops` of one decode step at each of these consecutive contexts."""
+        total = 0
+        for context in contexts:
+            step = self.flops(config, context - 1 if cached else 0, context)
+            if step is None:
+                return None
+            total += int(step)
+        return total
 
     def problem(self, config: ModelConfig, context: int) -> kernels.Problem | None:
         """What a prefill asks of a softmax kernel, if it uses one. The four methods below follow from it."""

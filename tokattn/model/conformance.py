@@ -11,8 +11,9 @@ from flax import nnx
 from jaxtyping import Array, PyTree
 
 from tokattn.attention import kernels, pattern
+from tokattn.attention.counting import count_pairs
 from tokattn.attention.mask import Mask
-from tokattn.attention.mask_variant import MaskVariant, count_pairs
+from tokattn.attention.mask_variant import MaskVariant
 from tokattn.attention.positions import Span
 from tokattn.attention.variant import Variant
 from tokattn.errors import Unsupported, UserError, first_line
@@ -104,7 +105,7 @@ class Trial:
         real = sum(leaf.size for leaf in jax.tree.leaves(self.layer))
         if (declared := self.variant.params(self.config)) not in (None, real):
             yield f"params says {declared:,}, but the layer has {real:,}"
-        if isinstance(variant := self.variant, MaskVariant) and variant.pairs_rule:
+        if isinstance(variant := self.variant, MaskVariant) and not variant.sees_all_kept:
             real = count_pairs(variant.mask, 0, self.length)
             if (declared := variant.pairs(0, self.length)) != real:
                 yield f"pairs says {declared:,} at {self.length:,} tokens, but the mask has {real:,}"

@@ -1,5 +1,8 @@
 """The pieces from which variants state their costs. All are for one layer and one sequence."""
 
+import math
+from collections.abc import Callable
+
 from tokattn.theory.config import ITEM_BYTES, ModelConfig
 
 SCORE_BYTES = 4  # softmax runs in float32 whatever the model's dtype
@@ -39,6 +42,24 @@ def causal_pairs(start: int, stop: int, reach: int | None = None) -> int:
         return growing * (growing + 1) // 2 + (position - growing) * growing
 
     return before(stop) - before(start)
+
+
+def quadratic_sum(term: Callable[[int], int], values: range) -> int:
+    """The exact sum of a term that is a polynomial of degree 2 or less over `values`, from three of them."""
+    if len(values) < 3:
+        return sum(map(term, values))
+    first, second, third = map(term, values[:3])
+    # Newton's forward differences, which end here because the third difference is zero.
+    slope = second - first
+    curve = third - 2 * second + first
+    return len(values) * first + math.comb(len(values), 2) * slope + math.comb(len(values), 3) * curve
+
+
+def summed_causal_pairs(lengths: range, reach: int | None = None) -> int:
+    """The pairs of a prompt of each of these lengths, summed."""
+    growing = len(lengths) if reach is None else max(reach - lengths.start, 0)
+    parts = lengths[:growing], lengths[growing:]
+    return sum(quadratic_sum(lambda length: causal_pairs(0, length, reach), part) for part in parts)
 
 
 def pair_flops(heads: int, key_dim: int, value_dim: int) -> int:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tokattn.errors import require_count
 from tokattn.theory import mlps
 from tokattn.theory.blocks import SCORE_BYTES
 from tokattn.theory.config import AttentionCosts, ModelConfig
@@ -65,6 +66,11 @@ def kv_bytes(config: ModelConfig, context: int, batch: int = 1) -> int | None:
     return None if one is None else batch * one
 
 
+def head_flops(config: ModelConfig) -> int:
+    """The logits of one position."""
+    return 2 * config.vocab_size * config.d_model
+
+
 def forward_flops(config: ModelConfig, start: int, stop: int, batch: int = 1) -> Flops | None:
     """Running the tokens at start..stop-1, with logits for the last one only."""
     attention = over_layers(config, lambda variant: variant.flops(config, start, stop))
@@ -76,24 +82,54 @@ def forward_flops(config: ModelConfig, start: int, stop: int, batch: int = 1) ->
         attention=batch * attention,
         projections=tokens * projections,
         mlp=tokens * mlps.token_flops(config),
-        head=batch * 2 * config.vocab_size * config.d_model,
+        head=batch * head_flops(config),
     )
 
 
-def forward_bytes(config: ModelConfig, start: int, stop: int, batch: int = 1) -> int | None:
-    """The least memory traffic of that pass: each weight it uses once, and the cache once."""
-    weights, cache = weight_bytes(config), kv_bytes(config, stop, batch)
+def summed_flops(
+    config: ModelConfig, first: int, last: int, batch: int = 1, cached: bool = True
+) -> int | None:
+    """The FLOPs of one decode step at each context from `first` to `last`, both included.
+
+    The step at context n ends with n tokens in each sequence. It is `forward_flops(n - 1, n)` with a cache
+    and `forward_flops(0, n)` without one. The prefill of the tokens before `first` is not counted.
+    """
+    require_count(first=first, batch=batch)
+    require_count(first, last=last)
+    contexts = range(first, last + 1)
+    attention = over_layers(config, lambda variant: variant.summed_flops(config, contexts, cached))
+    projections = over_layers(config, lambda variant: variant.projection_flops(config))
+    if attention is None or projections is None:
+        return None
+    steps = len(contexts)
+    tokens = steps if cached else steps * (contexts[0] + contexts[-1]) // 2
+    each_token = projections + mlps.token_flops(config)
+    return int(batch) * (attention + tokens * each_token + steps * head_flops(config))
+
+
+def forward_bytes(
+    config: ModelConfig, start: int, stop: int, batch: int = 1, cached: bool = True
+) -> int | None:
+    """The least memory traffic of the pass over start..stop-1: each weight and cache entry it uses, once.
+
+    Without a cache, a decode step is the pass that starts at 0.
+    """
+    weights = weight_bytes(config)
+    cache = (
+        over_layers(config, lambda variant: variant.cache_traffic_bytes(config, start, stop)) if cached else 0
+    )
     if weights is None or cache is None:
         return None
     tokens, tables = batch * (stop - start), (not config.tied_embeddings) + (config.position == "learned")
     rows_read = min(tokens * tables * config.d_model, lookup_params(config))
     unread = lookup_params(config) - rows_read + mlps.idle_params(config, tokens)
-    return weights + cache - unread * config.item_bytes
+    return weights + batch * cache - unread * config.item_bytes
 
 
-def peak_bytes(config: ModelConfig, context: int, batch: int = 1) -> int | None:
-    """Memory at the height of a prefill: weights, cache, and the hungrier half of one layer."""
-    weights, cache = weight_bytes(config), kv_bytes(config, context, batch)
+def peak_bytes(config: ModelConfig, context: int, batch: int = 1, cached: bool = True) -> int | None:
+    """Memory at the height of a prefill: weights, any cache, and the hungrier half of one layer."""
+    weights = weight_bytes(config)
+    cache = kv_bytes(config, context, batch) if cached else 0
     scratch = [variant.scratch_bytes(config, context) for variant in set(config.attention)]
     if weights is None or cache is None or None in scratch:
         return None
@@ -113,11 +149,13 @@ def largest(holds: Callable[[int], bool], limit: int = MAX_CONTEXT) -> int:
     return low
 
 
-def longest_context(config: ModelConfig, memory_bytes: float, batch: int = 1) -> int | None:
+def longest_context(
+    config: ModelConfig, memory_bytes: float, batch: int = 1, cached: bool = True
+) -> int | None:
     """The longest prompt whose prefill fits in that much memory, whatever the model's own limit."""
-    if peak_bytes(config, 1, batch) is None:
+    if peak_bytes(config, 1, batch, cached) is None:
         return None
-    return largest(lambda context: (peak_bytes(config, context, batch) or 0) <= memory_bytes)
+    return largest(lambda context: (peak_bytes(config, context, batch, cached) or 0) <= memory_bytes)
 
 
 def largest_batch(config: ModelConfig, memory_bytes: float, context: int) -> int | None:

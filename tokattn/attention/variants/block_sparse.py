@@ -5,12 +5,12 @@ That is about 1/stride of full attention's work, so still quadratic. The cache k
 
 from jaxtyping import Array, Bool, Int
 
-from tokattn.attention.mask_variant import mask_variant
+from tokattn.attention.mask_variant import MaskVariant
 from tokattn.errors import require_count
-from tokattn.theory.blocks import causal_pairs
+from tokattn.theory.blocks import causal_pairs, quadratic_sum
 
 
-def pairs(length: int, block: int, local: int, stride: int) -> int:
+def prompt_pairs(length: int, block: int, local: int, stride: int) -> int:
     def earlier(count: int) -> int:
         """The whole blocks that each of the first `count` blocks sees, summed."""
         laps, rest = divmod(max(count - local, 0), stride)
@@ -21,7 +21,40 @@ def pairs(length: int, block: int, local: int, stride: int) -> int:
     return own + block * ((block - rest) * earlier(whole) + rest * earlier(whole + 1))
 
 
-@mask_variant(pairs=pairs)
+def shorter_prompts_pairs(length: int, block: int, local: int, stride: int) -> int:
+    """The pairs of a prompt of each length below this one, summed."""
+
+    def ending_in(index: int, count: int = block) -> int:
+        """Those of the first `count` lengths in one block, over which pairs are quadratic."""
+        lengths = range(index * block, index * block + count)
+        return quadratic_sum(lambda n: prompt_pairs(n, block, local, stride), lengths)
+
+    # The sums are quadratic in turn: over the first `local` blocks, then over blocks a stride apart.
+    whole, rest = divmod(length, block)
+    early, late = range(whole)[:local], range(whole)[local:]
+    runs = [early, *(late[offset::stride] for offset in range(min(stride, len(late))))]
+    return sum(quadratic_sum(ending_in, run) for run in runs) + ending_in(whole, rest)
+
+
+class BlockSparse(MaskVariant):
+    """Formulas in place of the counts that another mask makes on the device."""
+
+    def pairs(self, start: int, stop: int) -> int:
+        return prompt_pairs(stop, **self.settings) - prompt_pairs(start, **self.settings)
+
+    def summed_pairs(self, lengths: range) -> int:
+        too_short = shorter_prompts_pairs(lengths.start, **self.settings)
+        return shorter_prompts_pairs(lengths.stop, **self.settings) - too_short
+
+    def keys_seen(self, start: int, stop: int) -> int:
+        block, local, stride = (self.settings[name] for name in ("block", "local", "stride"))
+        # Some query sees each key from the first query's local blocks on. Before those, only strided ones.
+        distant = max(start // block - local + 1, 0)
+        strided = len(range(0, distant, stride))
+        return stop - (distant - strided) * block
+
+
+@BlockSparse.of
 def block_sparse(
     query: Int[Array, "..."], key: Int[Array, "..."], block: int = 256, local: int = 2, stride: int = 8
 ) -> Bool[Array, "..."]:

@@ -56,6 +56,13 @@ class Latent(Variant):
         each = blocks.pair_flops(config.heads, key_dim + self.rope_dim, value_dim)
         return each * blocks.causal_pairs(start, stop)
 
+    def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int:
+        def step(context: int) -> int:
+            return self.flops(config, context - 1 if cached else 0, context)
+
+        # The first step stands apart because a sequence's first token is a prompt, which has its own formula.
+        return step(contexts[0]) + blocks.quadratic_sum(step, contexts[1:])
+
     def problem(self, config: ModelConfig, context: int) -> Problem:
         key_dim, value_dim = self.head_sizes(config)
         sizes = (config.heads, config.heads, key_dim + self.rope_dim, value_dim)

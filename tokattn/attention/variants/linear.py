@@ -51,6 +51,13 @@ class Linear(Projected):
         through_state = (stop - start) * 2 * (config.heads + config.kv_heads) * size * size
         return through_state + pairs * blocks.pair_flops(config.heads, size, size)
 
+    def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int:
+        if cached:
+            return len(contexts) * self.flops(config, 0, 1)
+        # A prompt's FLOPs lie on a line at lengths that are whole chunks apart.
+        lines = (contexts[offset :: self.chunk] for offset in range(min(self.chunk, len(contexts))))
+        return sum(blocks.quadratic_sum(lambda length: self.flops(config, 0, length), line) for line in lines)
+
     def scratch_bytes(self, config: ModelConfig, context: int) -> int:
         one_chunk = 2 * min(context, self.chunk) ** 2 * blocks.SCORE_BYTES
         return config.heads * (one_chunk + context * config.head_dim * config.item_bytes)
