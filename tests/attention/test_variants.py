@@ -124,8 +124,6 @@ def test_the_picture_shows_the_mask():
         (lambda: sliding(window=0), "window=0"),
         (lambda: sliding(widow=3), "no setting 'widow'"),
         (lambda: block_sparse(stride=0), "stride=0"),
-        (lambda: pattern.resolve(lambda q, k: q - k), "must return booleans"),
-        (lambda: pattern.resolve(lambda q, k: k < 3 or q == k), "must work on arrays"),
         (lambda: pattern.resolve({"_target_": "no_such.module"}), "cannot import"),
     ],
 )

@@ -3,17 +3,20 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import tokattn
 
 SHAPE = {"vocab_size": 64, "d_model": 32, "layers": 2, "heads": 4, "kv_heads": 2, "mlp_dim": 48}
+OFFSETS = np.array([0, 1, 5, 17])
 CASES = {
     "all three axes": ({"data": 2, "tensor": 2, "sequence": 2}, {}),
     "a ring of four": (
         {"sequence": 4, "tensor": 2},
         {"attention": {"layers": ["sinks", "latent"], "window": 8}},
     ),
+    "a user's mask": ({"sequence": 2, "tensor": 2}, {"attention": lambda q, k: jnp.isin(q - k, OFFSETS)}),
     "no ring": ({"data": 2, "tensor": 4}, {"position": "alibi", "kernel": "naive"}),
 }
 PROMPTS = [list(range(1, 28)), list(range(40, 51))]

@@ -19,7 +19,7 @@ def on_cpus(count):
 def test_eight_devices_give_the_logits_and_gradients_of_one():
     script = Path(__file__).with_name("sharded_logits.py")
     errors = json.loads(subprocess.check_output([sys.executable, script], env=on_cpus(8), timeout=200))
-    assert len(errors) == 3
+    assert len(errors) == 4
     assert all(error < 1e-4 for error in errors.values()), errors
 
 

@@ -1,8 +1,12 @@
 """From whatever users name attention by, to the variants that repeat down a model's layers."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import cloudpickle
 
 from tokattn import configs
 from tokattn.attention.mask_variant import mask_variant
@@ -61,7 +65,25 @@ def window(pattern: Pattern) -> int | None:
 
 
 def is_built_in(variant: Variant) -> bool:
-    return variant.definition.__module__.startswith("tokattn.attention.variants.")
+    return variant.is_built_in
+
+
+@contextlib.contextmanager
+def pickled_by_value(variants: Iterable[Variant]) -> Iterator[None]:
+    """Within it, cloudpickle sends the code of these variants' files with their globals as they are now.
+
+    Otherwise it sends names, and a worker imports those files afresh.
+    """
+    names = {variant.definition.__module__ or "" for variant in variants}
+    names -= cloudpickle.list_registry_pickle_by_value()
+    modules = [sys.modules[name] for name in names & sys.modules.keys() if not name.startswith("tokattn.")]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
 
 
 def _import(target: str) -> Any:

@@ -21,7 +21,8 @@ def density(variant: MaskVariant, length: int) -> Float[np.ndarray, "P P"]:
     pixels = np.array_split(np.arange(length, dtype=np.int32), min(length, PIXELS))
     keys: Any = np.arange(length, dtype=np.int32)[None]
     starts, sizes = [pixel[0] for pixel in pixels], np.array([len(pixel) for pixel in pixels])
-    by_key = [np.asarray(variant.mask(queries[:, None], keys)).mean(0) for queries in pixels]  # type: ignore[arg-type]
+    mask = variant.mask
+    by_key = [np.asarray(mask(queries[:, None], keys)).mean(0) for queries in pixels]  # type: ignore[arg-type]
     return np.add.reduceat(np.stack(by_key), starts, axis=1) / sizes
 
 

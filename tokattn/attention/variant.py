@@ -1,8 +1,9 @@
 """What a variant is: a layer that mixes tokens, its cache, and the costs that it declares."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,12 @@ class Variant:
     Costs are for one layer and one sequence. One that is not declared stays empty in every result.
     """
 
+    # What a user's layer did when its model was loaded. It is no setting: it only tells two loads apart.
+    layer_trace: Any = dataclasses.field(default=None, init=False, repr=False)
+    # For built-in variants. What a user's layer uses is found by tracing it.
+    uses_kv_heads: ClassVar[bool] = True
+    refused_positions: ClassVar[tuple[str, ...]] = ()
+
     @property
     def definition(self) -> Any:
         """The class or function that its author wrote."""
@@ -53,12 +60,22 @@ class Variant:
         return self.definition.__name__.strip("<>").lower()
 
     @property
+    def is_built_in(self) -> bool:
+        return (self.definition.__module__ or "").startswith("tokattn.attention.variants.")
+
+    @property
     def settings(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        names = (field.name for field in dataclasses.fields(self))
+        return {name: getattr(self, name) for name in names if name != "layer_trace"}
 
     def __call__(self, **settings: Any) -> Self:
         """The same variant with other settings."""
         return dataclasses.replace(self, **settings)
+
+    def with_layer_trace(self, trace: Any) -> Self:
+        traced = copy.copy(self)
+        object.__setattr__(traced, "layer_trace", trace)
+        return traced
 
     def build(self, config: ModelConfig, rngs: "nnx.Rngs") -> Mixer:
         raise NotImplementedError(f"{type(self).__name__} must define build(config, rngs)")
@@ -78,7 +95,7 @@ class Variant:
         return self.cache_bytes(config, stop)
 
     def stored_dtype(self, config: ModelConfig) -> str:
-        """For the `cache_dtype` column."""
+        """The dtype of its cache. That of a user's layer is read from the cache itself instead."""
         return config.stored_dtype
 
     def flops(self, config: ModelConfig, start: int, stop: int) -> int | None:

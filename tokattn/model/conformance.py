@@ -1,6 +1,7 @@
 """The one suite that every variant must pass before its numbers mean anything."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,9 +36,13 @@ class Trial:
 
     def __init__(self, variant: Variant, config: ModelConfig, length: int) -> None:
         self.variant, self.config, self.length = variant, config, length
+        # JAX keeps a function's traces, with the globals that a layer read then. A new partial has none.
+        self.call, self.whole, self.steps, self.gradients = (
+            jax.jit(functools.partial(function)) for function in (_call, _whole, _steps, _gradients)
+        )
         self.layer = variant.build(config, nnx.Rngs(0))
         self.x = np.random.default_rng(0).standard_normal((2, length, config.d_model), np.float32)
-        self.expected = np.asarray(_whole(self.layer, self.x))
+        self.expected = np.asarray(self.whole(self.layer, self.x))
 
     def first_wrong(self, out: Any, start: int = 0) -> str | None:
         """Where `out` leaves the uncached output from `start` on."""
@@ -56,18 +61,18 @@ class Trial:
     def causality(self) -> Iterator[str]:
         for cut in (1, self.length // 2, self.length - 1):
             changed = np.concatenate([self.x[:, :cut], -3 * self.x[::-1, cut:]], 1)
-            if wrong := self.first_wrong(np.asarray(_whole(self.layer, changed))[:, :cut]):
+            if wrong := self.first_wrong(np.asarray(self.whole(self.layer, changed))[:, :cut]):
                 yield f"changing the tokens from {cut} on changes the output {wrong}"
                 return
 
     def cached_equals_uncached(self) -> Iterator[str]:
         prompt = 5
-        out, cache = _call(
+        out, cache = self.call(
             self.layer, self.x[:, :prompt], Span.whole(2, prompt), self.layer.init_cache(2, self.length)
         )
         if wrong := self.first_wrong(out):
             yield f"a prefill into a cache differs from one without {wrong}"
-        elif wrong := self.first_wrong(_steps(self.layer, self.x[:, prompt:], prompt, cache), prompt):
+        elif wrong := self.first_wrong(self.steps(self.layer, self.x[:, prompt:], prompt, cache), prompt):
             yield f"decoding from the cache differs from recomputing {wrong}"
 
     def chunked_equals_whole(self) -> Iterator[str]:
@@ -76,11 +81,11 @@ class Trial:
         count: Any = np.array([width - 1, self.length // 2], np.int32)
         padded = np.concatenate([self.x, self.x], 1)
         first = np.where((np.arange(width) < count[:, None])[..., None], self.x[:, :width], 7.0)
-        _, cache = _call(
+        _, cache = self.call(
             self.layer, first, Span(0 * count, count, width, True), self.layer.init_cache(2, self.length)
         )
         second = np.stack([padded[row, start : start + width] for row, start in enumerate(count)])
-        out, _ = _call(self.layer, second, Span(count, self.length - count, width, False), cache)
+        out, _ = self.call(self.layer, second, Span(count, self.length - count, width, False), cache)
         joined = [
             np.concatenate([self.expected[row, :start], out[row]])[: self.length]
             for row, start in enumerate(count)
@@ -98,7 +103,7 @@ class Trial:
                     continue
             except Unsupported:
                 continue
-            if wrong := self.first_wrong(_whole(self.variant.build(config, nnx.Rngs(0)), self.x)):
+            if wrong := self.first_wrong(self.whole(self.variant.build(config, nnx.Rngs(0)), self.x)):
                 yield f"{name} differs from {self.config.kernel} {wrong}"
 
     def declared_costs(self) -> Iterator[str]:
@@ -117,7 +122,7 @@ class Trial:
                 return
 
     def finite_gradients(self) -> Iterator[str]:
-        for path, gradient in jax.tree.leaves_with_path(_gradients(self.layer, self.x)):
+        for path, gradient in jax.tree.leaves_with_path(self.gradients(self.layer, self.x)):
             if not np.isfinite(gradient).all():
                 name = jax.tree_util.keystr(path, simple=True, separator=".")
                 yield f"the gradient of {name} is not finite"
@@ -140,6 +145,11 @@ def _mask_faults(variant: MaskVariant, start: int, stop: int) -> Iterator[str]:
     key: Any = np.arange(stop, dtype=np.int32)[None]
     seen = (key <= query) & np.asarray(variant.sees(query, key))
     kept = np.asarray(Mask(variant.keep)(query, key))
+    if variant.is_current:  # a model runs the function on one pair at a time, which must change nothing
+        with jax.disable_jit():
+            at_once = variant.definition(jnp.asarray(query), jnp.asarray(key), **variant.settings)
+        for row, column in np.argwhere(seen != (key <= query) & np.asarray(at_once))[:1]:
+            yield f"what the query at {start + row} sees at {column} depends on the other positions"
     for row in np.flatnonzero(~seen.any(1))[:1]:
         yield f"the query at {start + row} sees no key: let it see at least its own"
     for row, column in np.argwhere(seen & ~kept)[:1]:
@@ -148,17 +158,14 @@ def _mask_faults(variant: MaskVariant, start: int, stop: int) -> Iterator[str]:
         yield f"sees_all_kept is set, but the query at {start + row} does not see the key at {column}"
 
 
-@jax.jit
 def _call(layer: Any, x: Array, span: Span, cache: PyTree) -> tuple[Array, PyTree]:
     return layer(x, span, cache)
 
 
-@jax.jit
 def _whole(layer: Any, x: Array) -> Array:
     return layer(x, Span.whole(*x.shape[:2]), None)[0]
 
 
-@jax.jit
 def _steps(layer: Any, x: Array, start: int, cache: PyTree) -> Array:
     def step(cache: PyTree, item: tuple[Array, Array]) -> tuple[PyTree, Array]:
         ones = jnp.ones(len(x), jnp.int32)
@@ -168,7 +175,6 @@ def _steps(layer: Any, x: Array, start: int, cache: PyTree) -> Array:
     return jax.lax.scan(step, cache, (start + jnp.arange(x.shape[1]), x.swapaxes(0, 1)))[1].swapaxes(0, 1)
 
 
-@jax.jit
 def _gradients(layer: Any, x: Array) -> dict[str, Any]:
     return jax.grad(lambda at: (_whole(at["layer"], at["input"]) ** 2).sum())({"layer": layer, "input": x})
 
@@ -203,6 +209,8 @@ def check(attention: Any, *, length: int | None = None, **model: Any) -> list[st
     It runs one small layer in float32. `model` changes that layer's settings, such as `position="alibi"`.
     """
     for variant in dict.fromkeys(pattern.resolve(attention) or pattern.resolve("full")):
+        if isinstance(variant, MaskVariant):
+            variant = variant.pinned()
         config = build_config(SMALL | {"kernel": "naive", "attention": variant} | model)
         faults, stage = [], "running it"
         with jax.default_matmul_precision("highest"):

@@ -7,7 +7,9 @@ from typing import Any, cast
 
 from tokattn import configs
 from tokattn.attention import pattern
+from tokattn.attention.mask_variant import MaskVariant
 from tokattn.errors import UserError, require_count
+from tokattn.model import inspection
 from tokattn.model.source import Source, find
 from tokattn.theory import costs
 from tokattn.theory.config import ModelConfig
@@ -45,7 +47,18 @@ def estimate(
         require_count(kv_heads=kv_heads)
         require_kv_heads_matter([config])
         config = Source(config).changed(kv_heads=int(kv_heads)).config
-    return Estimate.of(config, device, context, batch)
+    return estimate_config(config, device, context, batch)
+
+
+def estimate_config(config: ModelConfig, hardware: Hardware, context: int, batch: int) -> Estimate:
+    """Every formula, with users' masks as they are now and the dtype that the cache really has."""
+    variants = [one.pinned() if isinstance(one, MaskVariant) else one for one in config.attention]
+    config = dataclasses.replace(config, attention=tuple(variants))
+    cost = Estimate.of(config, hardware, context, batch)
+    stored, notes = inspection.stored_dtype(config), cost.notes
+    if config.cache_dtype and config.cache_dtype not in (stored or "").split("+"):
+        notes += (f"No layer is known to store its cache in {config.cache_dtype}, which was asked for.",)
+    return dataclasses.replace(cost, cache_dtype=stored, notes=notes)
 
 
 def require_kv_heads_matter(models: Sequence[ModelConfig]) -> None:

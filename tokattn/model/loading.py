@@ -8,7 +8,7 @@ from flax import nnx
 
 from tokattn.attention import mesh
 from tokattn.errors import require_count
-from tokattn.model import trained_config
+from tokattn.model import inspection, trained_config
 from tokattn.model.hub_weights import load_weights
 from tokattn.model.sharding import place_weights
 from tokattn.model.source import Source, find
@@ -23,7 +23,9 @@ def load(source: str | Path, *, seed: int = 0, **settings: Any) -> Transformer:
     `ModelConfig`'s fields.
     """
     require_count(0, seed=seed)
-    return materialise(find(source, **settings), seed)
+    found = find(source, **settings)
+    inspection.require_cache_dtype_matters(found.config)
+    return materialise(found, seed)
 
 
 def materialise(source: Source, seed: int = 0) -> Transformer:

@@ -17,6 +17,7 @@ from tokattn.attention.positions import Span, sinusoidal
 from tokattn.attention.variant import Variant
 from tokattn.devices.matmul import look_up, project
 from tokattn.errors import Unsupported, UserError, require_count
+from tokattn.model.inspection import pinned
 from tokattn.model.sharding import place_cache
 from tokattn.theory.config import GATED_MLPS, ModelConfig
 
@@ -68,11 +69,14 @@ class Block(nnx.Module):
     def __init__(self, config: ModelConfig, variant: Variant, rngs: nnx.Rngs) -> None:
         self.attention_norm, self.attention = make_norm(config, rngs), variant.build(config, rngs)
         self.mlp_norm, self.mlp = make_norm(config, rngs), Mlp(config, rngs)
+        self.layer_trace = variant.layer_trace  # so that a user's layer is compiled anew once it has changed
 
     @jax.jit  # layers of one kind are traced once, however many there are
     def __call__(
         self, x: Float[Array, "B T D"], span: Span, cache: PyTree | None
     ) -> tuple[Float[Array, "B T D"], PyTree | None]:
+        if self.layer_trace:
+            self.layer_trace.require_unchanged()
         with jax.named_scope("attention"):
             mixed, cache = self.attention(self.attention_norm(x), span, cache)
         x = x + mixed
@@ -83,7 +87,7 @@ class Block(nnx.Module):
 class Transformer(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         require_runnable(config)
-        self.config = config
+        self.config = config = pinned(config)
         table = functools.partial(Dense, config.d_model, dtype=config.dtype, rngs=rngs)
         self.embedding = table(config.vocab_size).weight
         self.position_table = table(config.position_limit).weight if config.position_limit else None
@@ -107,6 +111,8 @@ class Transformer(nnx.Module):
     def init_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache for `batch` sequences of up to `capacity` tokens."""
         require_count(batch=batch, capacity=capacity)
+        for trace in {block.layer_trace for block in self.blocks} - {None}:
+            trace.require_unchanged()
         layers = tuple(block.attention.init_cache(batch, capacity) for block in self.blocks)
         return Cache(place_cache(layers), jnp.zeros(batch, jnp.int32), capacity)
 
@@ -136,9 +142,13 @@ class Transformer(nnx.Module):
             return project(self.final_norm(x), (self.embedding if self.head is None else self.head)[...])
 
 
-@functools.lru_cache(maxsize=8)
 def abstract_model(config: ModelConfig) -> Transformer:
     """The model with shapes for weights: enough to compile, and it allocates nothing."""
+    return _abstract_model(pinned(config))
+
+
+@functools.lru_cache(maxsize=8)
+def _abstract_model(config: ModelConfig) -> Transformer:
     shapes = jax.eval_shape(lambda: Transformer(config, nnx.Rngs(0)))
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)  # tied to no mesh
 

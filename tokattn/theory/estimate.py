@@ -19,7 +19,7 @@ class Estimate:
     context: int
     batch: int
     dtype: str
-    cache_dtype: str
+    cache_dtype: str | None  # as stored; where layers differ, joined with "+"
     params: int | None
     active_params: int | None
     weights_bytes: int | None
@@ -44,6 +44,7 @@ class Estimate:
 
     @classmethod
     def of(cls, config: ModelConfig, hardware: Hardware, context: int, batch: int) -> Self:
+        """It takes each variant at its word. `estimating.estimate_config` looks into users' code too."""
         require_count(context=context, batch=batch)
         if max(context, batch) > costs.MAX_CONTEXT:
             raise UserError(f"context and batch may each be at most {costs.MAX_CONTEXT:,}")
@@ -59,7 +60,7 @@ class Estimate:
             context=context,
             batch=batch,
             dtype=config.dtype,
-            cache_dtype=config.stored_dtype,
+            cache_dtype="+".join(dict.fromkeys(variant.stored_dtype(config) for variant in config.attention)),
             params=costs.params(config),
             active_params=costs.active_params(config),
             weights_bytes=costs.weight_bytes(config),

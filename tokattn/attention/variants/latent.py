@@ -22,6 +22,8 @@ class Latent(Variant):
     key_dim: int | None = None  # the rest of it; None: the model's head size
     value_dim: int | None = None
 
+    uses_kv_heads = False
+
     def __post_init__(self) -> None:
         require_count(**{name: size for name, size in self.settings.items() if size is not None})
         if self.rope_dim % 2:

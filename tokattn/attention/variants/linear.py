@@ -27,13 +27,15 @@ State = tuple[Float[Array, "B K H H"], Float[Array, "B K H"]]  # the sums of key
 class Linear(Projected):
     chunk: int = 128
 
+    refused_positions = ("alibi",)
+
     def __post_init__(self) -> None:
         require_count(chunk=self.chunk)
 
     def build(self, config: ModelConfig, rngs: "nnx.Rngs") -> Mixer:
         from tokattn.attention.variants.linear_layer import LinearAttention
 
-        if config.position == "alibi":
+        if config.position in self.refused_positions:
             raise Unsupported("linear attention has no scores for ALiBi to bias")
         if config.cache_dtype not in (None, "float32"):
             raise Unsupported(f"linear attention sums its state in float32, not {config.cache_dtype}")
@@ -43,7 +45,7 @@ class Linear(Projected):
         return 4 * config.kv_heads * config.head_dim * (config.head_dim + 1)
 
     def stored_dtype(self, config: ModelConfig) -> str:
-        return config.cache_dtype or "float32"
+        return "float32"
 
     def flops(self, config: ModelConfig, start: int, stop: int) -> int:
         size, (chunks, rest) = config.head_dim, divmod(stop - start, self.chunk)
