@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokattn.errors import UserError
 from tokattn.report.record import Row, key_of
-from tokattn.report.units import is_missing
+from tokattn.units import is_missing
 
 if TYPE_CHECKING:
     import pandas as pd
