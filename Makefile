@@ -2,13 +2,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: run test lint record
+.PHONY: run test test-slow lint record
 
 run: $(VENV)/installed
 	$(VENV)/bin/python -m tokattn.run $(if $(findstring experiment=,$(ARGS)),,+experiment=context_sweep) $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/installed-dev
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 -m slow $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

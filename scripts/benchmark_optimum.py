@@ -54,6 +54,7 @@ if __name__ == "__main__":
             "kernel=auto",
             "timing.seconds=0",
             "timing.rounds=1",
+            "timing.threads=all",
         ]
         ours = seconds([sys.executable, "-m", "tokattn.run", "+experiment=context_sweep", *grid])
         theirs = seconds([sys.argv[1], __file__, "--peer"])

@@ -23,7 +23,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tokattn
 from tokattn.attention.variants.sliding import sliding
-from tokattn.measure.device import describe, measure_ceilings
+from tokattn.devices.local import describe
+from tokattn.measure import ceilings
+from tokattn.measure.bench import Bench
 from tokattn.theory import costs
 
 TORCH_DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -93,9 +95,8 @@ def engine(options: argparse.Namespace) -> Results:
     seconds = race(calls, options.rounds)
     prefill = {name: length / seconds[f"{name} 0"] for name in runs}
     decode = {name: NEW_TOKENS / (seconds[f"{name} {NEW_TOKENS}"] - seconds[f"{name} 0"]) for name in runs}
-    device = describe()
-    ceilings = [measure_ceilings(device, options.dtype, device.memory_bytes) for _ in range(5)]
-    bandwidth = max(one.bytes_per_s for one in ceilings)
+    bench = Bench(describe())
+    bandwidth = max(ceilings.bytes_per_s(bench, ceilings.probed_bytes(bench, None)) for _ in range(5))
     middle = length + NEW_TOKENS // 2
     return {
         **{f"prefill tokens/s, {name}": rate for name, rate in prefill.items()},

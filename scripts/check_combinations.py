@@ -25,6 +25,7 @@ from tokattn import configs
 from tokattn.attention import kernels, pattern
 from tokattn.model.source import find
 from tokattn.model.transformer import abstract_model
+from tokattn.runner import catalogue
 from tokattn.theory.config import CACHE_DTYPES, ITEM_BYTES
 
 CHOICES = {  # None leaves the setting out
@@ -53,8 +54,7 @@ NARROW = {"window": 8, "block": 4, "chunk": 8}  # or every variant would be full
 def taken(experiment: str, settings: dict) -> dict:
     with hydra.initialize_config_dir(str(configs.BUILT_IN), version_base="1.3"):
         config = hydra.compose("config", [f"+experiment={experiment}"])
-    target = hydra.utils.get_object(config._target_)
-    without = (*getattr(target, "without", ()), *["timing.rounds"] * (not target.revises))
+    without = catalogue.find(config._target_).unused
     return {
         key: value
         for key, value in settings.items()
@@ -97,8 +97,8 @@ def overrides(experiment: str, settings: dict) -> list[str]:
     given = {"model": "micro"} | taken(experiment, SMALL) | settings
     given |= {f"model.{key}": size for key, size in SHAPE.items()}
     given |= {f"attention.{key}": size for key, size in NARROW.items() if pattern.has_setting(variants, key)}
-    if experiment == "estimate":  # it refuses KV heads for a variant that has none
-        del given["kv_heads"]
+    if not any(variant.uses_kv_heads for variant in variants):
+        given["kv_heads"] = "null" if "kv_heads" in given else None
     return [f"{key}={value}" for key, value in given.items() if value is not None]
 
 

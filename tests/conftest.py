@@ -14,6 +14,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def without_the_search_for_the_longest_context(request, monkeypatch):
+    """Its compiling would double the time of each small sweep. A worker process still does it."""
+    if "capacity" not in request.keywords and "run" in request.fixturenames:
+        monkeypatch.setattr("tokattn.measure.capacity.longest_context", lambda point, bench: None)
+
+
 @pytest.fixture
 def run(tmp_path):
     """Runs an experiment through the Python API, into the test's own folder."""

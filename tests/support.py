@@ -12,7 +12,7 @@ RECORDED = ROOT / "tests/model/recorded"
 MICRO = {"vocab_size": 64, "d_model": 32, "layers": 2, "heads": 4, "kv_heads": 2, "mlp_dim": 48}
 # Overrides that make a sweep as quick as it can be.
 MICRO_MODEL = [f"model.{key}={value}" for key, value in MICRO.items() if key != "kv_heads"]
-QUICK = [*MICRO_MODEL, "timing.repeats=1", "timing.seconds=0"]
+QUICK = [*MICRO_MODEL, "timing.repeats=1", "timing.seconds=0", "timing.rounds=1"]
 IN_PROCESS = [*QUICK, "limits.isolate=false"]
 
 
@@ -32,3 +32,10 @@ def cli(*arguments, cwd, **options):
     return subprocess.run(
         command(*arguments), cwd=cwd, capture_output=True, text=True, timeout=200, **options
     )
+
+
+def wandb_bytes(folder):
+    """Every name and byte that `wandb sync` reads. It leaves the debug logs here."""
+    (root,) = Path(folder).glob("wandb/offline-run-*")
+    files = [path.relative_to(root) for path in root.rglob("*") if path.is_file()]
+    return b"".join(bytes(path) + (root / path).read_bytes() for path in files if path.parts[0] != "logs")

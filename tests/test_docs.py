@@ -1,6 +1,6 @@
 """Runs the README and docs/*.md: each Python block, and each `python -m tokattn.run` command.
 
-A command goes through the real command line, in this process. Its experiment is built, which checks every
+A command goes through the real command line, in this process. Its run is planned, which checks every
 setting, exactly as typed; then it is shrunk and run. A page's commands run in order, in one folder,
 and then its Python, which is not shrunk.
 """
@@ -17,19 +17,19 @@ import huggingface_hub
 import numpy as np
 import pytest
 import tiktoken
-from hydra.utils import get_object
 from matplotlib.figure import Figure
 from omegaconf import OmegaConf
 from safetensors.numpy import load_file, save_file
 from support import MICRO, RECORDED, ROOT
 
 import tokattn
-import tokattn.run
-from tokattn.experiments.runner import command_line
-from tokattn.experiments.runner import run as runner
-from tokattn.experiments.runner.sweep import Sweep
-from tokattn.measure import device, inference
+from tokattn.devices.device import ANY_CPU
+from tokattn.measure import capacity, ceilings
 from tokattn.prompt_cache.billing import example
+from tokattn.runner import command_line
+from tokattn.runner import run as runner
+from tokattn.runner.request import typed as typed_settings
+from tokattn.runner.sweep import Sweep
 from tokattn.tokens import corpus
 from tokattn.tokens.text import SAMPLES
 
@@ -51,7 +51,7 @@ SHRUNK = {
     "context": 64,
     "sweep.context": [64],
     "new_tokens": 2,
-    "timing": {"repeats": 1, "seconds": 0, "rounds": 1},
+    "timing": {"repeats": 1, "seconds": 0, "rounds": 1, "threads": None},
     "limits.isolate": False,
     "train.steps": 2,
     "train.eval_batches": 1,
@@ -86,7 +86,7 @@ def matches(command, rules):
     return any(re.search(pattern, command) for pattern in rules)
 
 
-def shrunk(request):
+def shrunk(experiment, request):
     config = request.config.copy()
     for key, value in SHRUNK.items():
         parent, _, name = key.rpartition(".")
@@ -97,9 +97,9 @@ def shrunk(request):
         config.model = OmegaConf.to_container(config.model) | SHRUNK_MODEL | layers
     # What the command lists is run. Of the experiment's own lists, the first value is.
     for key in ["shares", "scenarios", *(f"sweep.{axis}" for axis in config.get("sweep", ()))]:
-        if key not in request.overridden and (values := OmegaConf.select(config, key)):
+        if not request.set_by_user(key) and (values := OmegaConf.select(config, key)):
             OmegaConf.update(config, key, values[:1])
-    return dataclasses.replace(request, config=config)
+    return dataclasses.replace(request, config=config, settings=typed_settings(config, experiment.settings))
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,6 @@ def checkpoint(tmp_path_factory):
 def reader(tmp_path, monkeypatch, checkpoint):
     """A folder with the files that the pages take a reader to have, and stand-ins for every download."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     for name in ("README.md", "experiments"):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "book.txt").write_bytes(4 * (SAMPLES / "story.txt").read_bytes())
@@ -135,34 +134,34 @@ def reader(tmp_path, monkeypatch, checkpoint):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: checkpoint)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: checkpoint / name)
     monkeypatch.setattr(corpus, "download_ntrex", lambda: SAMPLES / "parallel")
-    # These two would be half of the time, and are the same for every command. Other tests run them.
+    # These would be half of the time, and are the same for every command. Other tests run them.
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
-    monkeypatch.setattr(inference, "measure_ceilings", lambda *_: device.Ceilings(1e11, 1e10))
+    monkeypatch.setattr(ceilings, "measure", lambda *_: ceilings.Ceilings(1e11, 1e10))
+    monkeypatch.setattr(capacity, "longest_context", lambda *_: 1000)
 
 
 @pytest.fixture
 def typed(reader, monkeypatch, capsys):
     """Types a command, and fails unless it succeeds."""
     run = runner.run
-    monkeypatch.setattr(command_line, "_failures", None)  # `main` sets these two for good
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")  # `main` sets it for good
 
     def enter(words):
         monkeypatch.setattr(sys, "argv", ["tokattn.run", *words])
         try:
-            status = command_line.main(tokattn.run.main)
+            status = command_line.main()
         except SystemExit as exit:  # as after --help
             status = exit.code
         printed = capsys.readouterr()
         assert not status, f"{shlex.join(words)}\n{printed.err}"
 
     def typed(command):
-        def check_then_run(request):
-            experiment = get_object(request.config["_target_"])(request)
+        def check_then_run(experiment, request):
+            experiment.executor(request, experiment.points(request, ANY_CPU))
             if matches(command, ONLY_CHECKED):
                 return SimpleNamespace(show=lambda console: None, failed=False)
             quick = isinstance(experiment, Sweep) or "vocab_size" in request.config
-            results = run(shrunk(request) if quick else request)
+            results = run(experiment, shrunk(experiment, request) if quick else request)
             assert set(results.table.status) == {"ok"}, f"{command}\n{set(results.table.reason)}"
             assert (results.folder / "report.html").exists()
             return results
@@ -179,6 +178,7 @@ def typed(reader, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.slow
 def test_a_page_runs(page, typed):
     text = PAGES[page].read_text("utf-8")
     if "out/before" in text:  # the two runs that a reader has to compare
@@ -187,6 +187,16 @@ def test_a_page_runs(page, typed):
     for command in commands(text):
         typed(command)
     exec(compile("\n".join(blocks(text, "python")), page, "exec"), {"__name__": "docs"})
+
+
+def test_the_experiment_of_ones_own_runs(run, tmp_path):
+    page = PAGES["architecture.md"].read_text("utf-8")
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "first_token.py").write_text(*blocks(page, "python"))
+    (tmp_path / "experiment/first_token.yaml").write_text(*blocks(page, "yaml"))
+    results = run("first_token", "model=micro", "context=8", "timing.seconds=0", config_dir=tmp_path)
+    assert results.table[["status", "rounds"]].values.tolist() == [["ok", 6]]
+    assert "time" in (results.folder / "first_token.md").read_text()
 
 
 def test_a_command_that_is_wrong_only_before_shrinking_fails(typed):

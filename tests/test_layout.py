@@ -4,18 +4,8 @@ import sys
 
 from support import ROOT
 
-LAYERS = [
-    "run",
-    "explore",
-    "experiments",
-    "claims",
-    "runner",
-    "embeddings",
-    "measure",
-    "report",
-    "prompt_cache",
-]
-LAYERS += ["model", "attention", "devices", "theory", "tokens", "configs", "units", "errors"]
+LAYERS = ["run", "explore", "experiments", "claims", "runner", "embeddings", "report", "measure"]
+LAYERS += ["prompt_cache", "model", "attention", "devices", "theory", "tokens", "configs", "units", "errors"]
 
 
 def test_imports_point_down():

@@ -17,6 +17,14 @@ class Unreachable(UserError):
     """A download that failed."""
 
 
+class Failure(Exception):
+    """A measurement that did not finish, with the status and reason for its row."""
+
+    def __init__(self, status: str, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason
+
+
 def require_count(minimum: int = 1, /, **values: Any) -> None:
     for name, value in values.items():
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:

@@ -9,8 +9,8 @@ from support import outside_data
 import tokattn
 from tokattn import configs
 from tokattn.errors import Unreachable
-from tokattn.experiments.claims import experiment
-from tokattn.experiments.runner.sweep import Sweep
+from tokattn.experiments import claims as experiment
+from tokattn.runner.axes import KEYS
 from tokattn.tokens.text import SAMPLES
 
 LENGTHS = [256, 1024, 4096, 16384]
@@ -42,7 +42,7 @@ def world(true):
              "attention_s": n ** (2 - power), "kv_measured_bytes": n ** (1 + power),
              "prefill_s": n * n + n * (4000 if true else 50)}
             for n in LENGTHS for kernel in ("naive", "blockwise")], {}),
-        ("decoding", Sweep.keys, [
+        ("decoding", KEYS, [
             {**full, "context": n, "decoding": way, "decode_per_token_s": n ** (exponent + power),
              "decode_flops": n + 500, "decode_attention_flops": n}
             for n in LENGTHS for way, exponent in [("cached", 1), ("naive", 2)]], {}),
@@ -137,6 +137,7 @@ def test_weak_evidence_settles_nothing(run, tmp_path, nothing_runs, name, index,
     assert table.set_index("name").verdict[name] == "not_measurable"
 
 
+@pytest.mark.slow
 def test_real_runs_are_judged_linked_and_reused(run, monkeypatch, tmp_path):
     (tmp_path / "Smith, J").mkdir()
     monkeypatch.chdir(tmp_path / "Smith, J")

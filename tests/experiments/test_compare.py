@@ -272,6 +272,7 @@ def test_real_training_runs_give_their_final_losses(run, compare):
 # Folders and labels
 
 
+@pytest.mark.slow
 def test_a_multirun_is_compared_by_its_parent_folder(tmp_path):
     sweep = ["+experiment=estimate", "model=tiny", "sweep.attention=[full,sliding]", "context=1024"]
     assert cli("-m", *sweep, "window=128,512", "hydra.sweep.dir=jobs", cwd=tmp_path).returncode == 0

@@ -1,6 +1,10 @@
+import os
+import shutil
+
 import jax
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file, save_file
 from support import IN_PROCESS, QUICK, RECORDED, cli
 
 CONTEXTS = [1024, 2048, 4096]
@@ -13,6 +17,7 @@ def folder(tmp_path_factory):
     settings = [
         *QUICK,
         "model.layers=1",
+        "timing.rounds=2",
         f"sweep.context={CONTEXTS[::-1]}",
         "dtype=float32",
     ]
@@ -38,6 +43,9 @@ def test_formula_compiler_and_device_agree(folder):
             assert naive[f"{part}_predicted_bytes"].tolist() == pytest.approx(compiled, rel=0.1)
             assert naive[f"{part}_measured_bytes"].tolist() == pytest.approx(compiled, rel=0.25)
         assert pd.isna(table.attention_measured_bytes.iloc[-1])  # under the noise floor
+    assert (table.threads == 1).all()
+    assert (table.rounds == 2).all()
+    assert not (table.filter(like="_share") > 1).any(axis=None)
     exponents = pd.read_csv(folder / "fits.csv").set_index(["quantity", "series"]).exponent
     assert exponents["attention_compiled_bytes", "naive"] == pytest.approx(2, abs=0.05)
     assert exponents["attention_compiled_bytes", "blockwise"] <= 1.1
@@ -45,6 +53,7 @@ def test_formula_compiler_and_device_agree(folder):
         assert (folder / name).stat().st_size > 100
 
 
+@pytest.mark.capacity
 def test_points_that_cannot_run_keep_their_predictions(run):
     settings = [
         "sweep.context=[200000]",
@@ -59,6 +68,7 @@ def test_points_that_cannot_run_keep_their_predictions(run):
     assert 5000 < naive.longest_context_tokens < (1e9 / 32) ** 0.5
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_a_training_step(run):
     settings = [
         "model=hub",
@@ -67,8 +77,56 @@ def test_a_checkpoint_with_a_training_step(run):
         "kernel=auto",
         "training=true",
     ]
-    fits, past = run("context_sweep", *IN_PROCESS[-3:], *settings, "dtype=bfloat16").table.itertuples()
+    fits, past = run("context_sweep", *IN_PROCESS[-4:], *settings, "dtype=bfloat16").table.itertuples()
     assert (fits.status, fits.weights, fits.kv_measured_bytes) == ("ok", "checkpoint", 64 * 2 * 2 * 16 * 2)
     assert fits.train_step_s > 0
     assert fits.train_compiled_bytes > 3 * 4 * fits.params  # float32 weights and two moments
     assert (past.status, past.reason) == ("unsupported", "65 tokens run past gpt2's 64 learned positions")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [["kernel=xla"], pytest.param(["kernel=blockwise", "dtype=bfloat16", "batch=3"], marks=pytest.mark.slow)],
+)
+@pytest.mark.capacity
+def test_the_longest_context_is_the_last_that_is_not_skipped(run, settings):
+    settings = [*IN_PROCESS, *settings, "model.layers=1", "limits.memory_bytes=8e6"]
+    (longest,) = run("context_sweep", *settings, "context=99999").table.longest_context_tokens
+    table = run(
+        "context_sweep", *settings, f"sweep.context=[{longest},{round(1.05 * longest)}]", folder="b"
+    ).table
+    assert table.status.tolist() == ["ok", "skipped"]
+
+
+def test_naive_decoding_holds_no_cache(run):
+    (row,) = run("context_sweep", *IN_PROCESS, "context=16", "kernel=naive", "decoding=naive").rows
+    assert (row["status"], row["kv_predicted_bytes"], row["kv_measured_bytes"]) == ("ok", 0, 0)
+    assert row["decode_traffic_bytes"] == row["prefill_traffic_bytes"] < row["weights_bytes"]
+
+
+@pytest.mark.parametrize("name", ["context_sweep", "decoding", "prefix_cache", "kv_cache"])
+def test_logits_that_overflow_are_an_error(run, tmp_path, name):
+    folder = shutil.copytree(RECORDED / "qwen3", tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    for key in weights:
+        weights[key] = weights[key] * (1e5 if "v_proj" in key else 1)
+    save_file(weights, folder / "model.safetensors")
+    own = {
+        "context_sweep": ["kernel=naive", "dtype=float16"],
+        "decoding": ["decoding=cached", "dtype=float16"],
+        "prefix_cache": ["shares=[0]", "scenarios=[one_token]", "dtype=float16"],
+        "kv_cache": ["batch=1", "cache_dtype=float16"],
+    }
+    results = run(
+        name, "model=hub", f"model.source={folder}", "context=8", "limits.isolate=false", *own[name]
+    )
+    assert set(results.table.status) == {"error"}
+    assert results.table.reason.str.contains("NaN or infinite: float16 overflows").all()
+
+
+@pytest.mark.slow
+def test_all_cores_can_be_asked_for(run):
+    (row,) = run(
+        "context_sweep", *QUICK, "model.layers=1", "context=8", "kernel=naive", "timing.threads=all"
+    ).rows
+    assert row["threads"] == len(os.sched_getaffinity(0))

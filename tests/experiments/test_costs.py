@@ -1,17 +1,20 @@
-from types import SimpleNamespace
+import dataclasses
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import IN_PROCESS, MICRO_MODEL, RECORDED
+from support import IN_PROCESS, MICRO, MICRO_MODEL, RECORDED
 
+from tokattn.attention.variants.sliding import sliding
+from tokattn.devices.device import ANY_CPU
 from tokattn.experiments import decoding, memory_table
 from tokattn.experiments.prefill_decode import compute_bound_batch
-from tokattn.experiments.runner.axes import make_point
 from tokattn.measure import layer_split
-from tokattn.measure.point import Conditions
-from tokattn.measure.timing import Budget
+from tokattn.measure.bench import Bench
+from tokattn.measure.quantities import Timing
 from tokattn.model.source import find
+from tokattn.runner.axes import make_point
+from tokattn.theory import costs
 
 
 def point(model, context):
@@ -71,8 +74,15 @@ def test_kv_cache_measures_the_error_of_fewer_bits(run):
 
 
 def test_decoding_sets_naive_beside_cached(run):
-    cached, naive = run("decoding", *IN_PROCESS, "context=20").table.itertuples()
+    table = run("decoding", *IN_PROCESS, "sweep.context=[2,20]", "model.layers=2").table
+    cached, naive = table[table.context == 20].itertuples()
     assert (cached.decode_attention_flops, naive.decode_attention_flops) == (2 * 128 * 20, 2 * 128 * 210)
+    assert naive.kv_predicted_bytes == 0 < cached.kv_predicted_bytes
+    assert pd.isna(naive.cache_dtype)
+    assert naive.decode_traffic_bytes < naive.weights_bytes
+    config = find("tiny", **MICRO | {"kv_heads": 4}).config
+    for row, start in [(cached, lambda n: n - 1), (naive, lambda n: 0)]:
+        assert row.summed_flops == sum(costs.forward_flops(config, start(n), n).total for n in range(2, 21))
     assert cached.speedup_ratio == pytest.approx(naive.decode_per_token_s / cached.decode_per_token_s)
     assert naive.same_tokens
     assert naive.difference_logits < 1e-3
@@ -112,18 +122,40 @@ def test_width_sweep_splits_a_layer(run):
 
 @pytest.mark.parametrize("guess", [300, 9000])
 def test_the_timed_takeover_is_searched_for_not_assumed(monkeypatch, guess):
-    def times(point, conditions):
-        return {
-            "attention_s": point.context**2,
-            "projections_s": 400 * point.context,
-            "mlp_s": 600 * point.context,
+    def times(point, bench):
+        assert point.batch == 16  # as its row says
+        seconds = {
+            "attention": point.context**2,
+            "projections": 400 * point.context,
+            "mlp": 600 * point.context,
         }
+        return {name: Timing().with_round([one]) for name, one in seconds.items()}
 
     monkeypatch.setattr(layer_split, "attention_times", times)
     monkeypatch.setattr(layer_split, "matrix_times", times)
-    assert (
-        layer_split.measured_takeover(
-            point("tiny", 1), Conditions(SimpleNamespace(platform="cpu"), Budget(), 1, False), guess
-        )
-        == 1000
-    )
+    batched = dataclasses.replace(point("tiny", 1), batch=16)
+    assert layer_split.measured_takeover(batched, Bench(ANY_CPU), guess) == 1000
+
+
+def test_each_batch_has_its_own_takeover(run, monkeypatch):
+    monkeypatch.setattr(layer_split, "measured_takeover", lambda point, *_: 1000 // point.batch)
+    settings = ["d_model=16", "position=rope", "context=4", "sweep.batch=[1,2]", "model.layers=1"]
+    assert run("d_model_sweep", *IN_PROCESS, *settings).table.takeover_measured_tokens.tolist() == [1000, 500]
+
+
+def test_a_logit_error_is_that_of_the_rows_own_attention(run):
+    settings = [
+        "model=micro",
+        "limits.isolate=false",
+        "context=8",
+        "batch=1",
+        "kv_heads=4",
+        "cache_dtype=int8",
+    ]
+    variants = {"full": "full", "narrow": sliding(window=4), "wide": "sliding", "latent": "latent"}
+    results = run("kv_cache", *settings, f"checkpoint={RECORDED / 'llama'}", attention=variants)
+    errors = results.table.set_index("attention").checkpoint_mean_error_logits
+    assert 0 < errors["narrow"] != errors["full"]
+    assert errors["narrow"] < 10 * errors["full"]  # it is the dtype's error, and not the mask's
+    assert errors[["wide", "latent"]].isna().all()
+    assert "no logit error for wide" in " ".join(results.report.findings)

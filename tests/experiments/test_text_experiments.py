@@ -201,6 +201,7 @@ def test_order_is_seen_through_positions_or_a_mask_and_rope_sees_only_distance()
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_default_is_gpt2s_trained_weights(run, undrawn):
     try:
         (path,) = find("openai-community/gpt2").weight_files()

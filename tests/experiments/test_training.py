@@ -81,6 +81,7 @@ def test_a_checkpoint_of_format_1_still_opens_and_names_no_code(tmp_path):
         tokattn.load(folder, attention="latent")
 
 
+@pytest.mark.slow
 def test_a_window_recalls_only_what_it_reaches(run):
     settings = [
         "context=32",

@@ -1,21 +1,22 @@
 import pandas as pd
 
 from tokattn.experiments import variants
+from tokattn.runner.axes import KEYS
 
 
-def row(attention, context, batch, time_s, kv_bytes):
+def row(attention, context, batch, time_s, kv_bytes, unsteady=0):
     times = {f"{name}_s": time_s for name in ("attention", "prefill", "decode_per_token")}
     point = {"attention": attention, "context": context, "batch": batch, "dtype": "float32"}
-    spread = {"prefill_low_s": 0.8 * time_s, "prefill_high_s": 1.2 * time_s}
+    spread = {"prefill_samples_s": [time_s] * 2, "prefill_rounds_s": [time_s - unsteady, time_s + unsteady]}
     sizes = {"kv_measured_bytes": kv_bytes, "attention_flops": None}
-    return dict.fromkeys(variants.Variants.keys, 1) | point | times | spread | sizes
+    return dict.fromkeys(KEYS, 1) | point | times | spread | sizes
 
 
 def test_each_variant_is_set_against_full_attention_at_its_own_point():
     table = pd.DataFrame(
         [
             *(row("full", n, batch, n * batch, 8 * n * batch) for n in (10, 20) for batch in (1, 2)),
-            row("mine", 10, 2, 18, 40),
+            row("mine", 10, 2, 18, 40, unsteady=2),
             row("mine", 20, 2, float("nan"), 40),  # not timed
         ]
     )

@@ -21,6 +21,7 @@ def test_small_models_match_transformers(family):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.slow
 def test_real_checkpoints_match_transformers(name):
     recorded = np.load(RECORDED / f"{name.split('/')[1]}.npz")
     logits = np.asarray(tokattn.load(from_hub(name))(recorded["tokens"]))

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from support import IN_PROCESS, cli, command
 
 from tokattn.measure.distributed import communication_bytes
@@ -16,6 +17,7 @@ def on_cpus(count):
     return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
 
 
+@pytest.mark.slow
 def test_eight_devices_give_the_logits_and_gradients_of_one():
     script = Path(__file__).with_name("sharded_logits.py")
     errors = json.loads(subprocess.check_output([sys.executable, script], env=on_cpus(8), timeout=200))
@@ -23,6 +25,7 @@ def test_eight_devices_give_the_logits_and_gradients_of_one():
     assert all(error < 1e-4 for error in errors.values()), errors
 
 
+@pytest.mark.slow
 def test_rows_give_bytes_per_device_and_communication(tmp_path):
     settings = [
         *IN_PROCESS,
@@ -69,6 +72,7 @@ def on_two_processes(folder, *settings, second=()):
             process.kill()
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_mesh_and_one_writes(tmp_path):
     ends = on_two_processes(tmp_path, "context=64", "mesh.sequence=2", "timing.rounds=2")
     assert [code for _, code in ends] == [0, 0], ends
@@ -78,6 +82,7 @@ def test_two_processes_share_a_mesh_and_one_writes(tmp_path):
     assert ring.kv_measured_bytes == ring.kv_predicted_bytes == 2 * ring.kv_per_device_bytes
 
 
+@pytest.mark.slow
 def test_processes_with_different_settings_refuse_to_run(tmp_path):
     ends = on_two_processes(tmp_path, "mesh.tensor=2", second=["seed=1"])
     assert all(code == 1 and "different settings" in errors for errors, code in ends), ends
@@ -91,6 +96,7 @@ def test_collectives_are_counted_by_their_results():
     assert communication_bytes(text) == 12 + 4 + 64
 
 
+@pytest.mark.slow
 def test_submitit_fans_out_and_compare_joins(tmp_path, run):
     settings = ["-m", "+experiment=memory_table", "model=tiny", "context=8", "kernel=naive", "batch=1,2"]
     result = cli(

@@ -7,8 +7,10 @@ import pytest
 from matplotlib import image
 
 from tokattn.errors import UserError
-from tokattn.report import figures, files, record, tables
+from tokattn.report import figures, files, tables
 from tokattn.report.content import Chart, Report, Table
+from tokattn.report.outputs import Outputs
+from tokattn.runner import record
 from tokattn.units import human
 
 NASTY = "=1+1 <script>|$a_b$ \\input{x} [red]\x1b[2J"
@@ -45,7 +47,7 @@ def test_text_stays_text_in_every_format(tmp_path):
     ax.plot([1])
     figures.legend(figure, [r"$\nosuchcommand$"])
     description = {"experiment": NASTY, "about": NASTY, "environment": {}}
-    files.write(tmp_path, Report([NASTY], [table], [Chart("c", NASTY, figure)]), description)
+    files.write(Outputs(tmp_path), Report([NASTY], [table], [Chart("c", NASTY, figure)]), description)
     tables.write_csv(table.frame, tmp_path / "t.csv")
     assert "<script>" not in (tmp_path / "report.html").read_text()
     assert list(csv.reader((tmp_path / "t.csv").open()))[1] == ["'" + NASTY, "-3", ""]

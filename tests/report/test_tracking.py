@@ -16,7 +16,7 @@ import yaml
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from mock_wandb import SWEEP, MockWandb
-from support import IN_PROCESS, MICRO_MODEL, RECORDED, ROOT, cli
+from support import IN_PROCESS, MICRO_MODEL, RECORDED, ROOT, cli, wandb_bytes
 
 import tokattn
 from tokattn import UserError, configs
@@ -132,13 +132,6 @@ def summary(folder):
     return as_dict(item for record in records(folder, "summary") for item in record.update)
 
 
-def sent(folder):
-    """Every name and byte that `wandb sync` reads. It leaves the debug logs here."""
-    (root,) = Path(folder).glob("wandb/offline-run-*")
-    files = [path.relative_to(root) for path in root.rglob("*") if path.is_file()]
-    return b"".join(bytes(path) + (root / path).read_bytes() for path in files if path.parts[0] != "logs")
-
-
 def leaks(data, tmp_path):
     private = [SECRET, str(tmp_path), str(ROOT), sys.prefix, f"/{getpass.getuser()}/", "hydra.run.dir"]
     if len(host := socket.gethostname()) > 6:  # a shorter one could be there by chance
@@ -188,6 +181,7 @@ def test_a_run_has_its_config_steps_table_figures_and_fits(run, drawn):
     assert sorted(drawn(folder)) == sorted(set(drawn.anywhere))
 
 
+@pytest.mark.slow
 def test_each_job_of_a_multirun_is_one_run_and_a_bad_one_stops_no_other(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_RUN_ID", "shared")
     result = cli("-m", "+experiment=estimate", *ESTIMATE, "batch=1,0,2", "hydra.run.dir=résumé", cwd=tmp_path)
@@ -196,7 +190,7 @@ def test_each_job_of_a_multirun_is_one_run_and_a_bad_one_stops_no_other(tmp_path
     assert [(step["context"], step["batch"]) for step in steps(first)] == [(8, 1), (16, 1)]
     assert [(step["context"], step["batch"]) for step in steps(last)] == [(8, 2), (16, 2)]
     assert records(first, "run")[0].run_id != records(last, "run")[0].run_id
-    assert leaks(sent(first), tmp_path) == []
+    assert leaks(wandb_bytes(first), tmp_path) == []
 
 
 def test_a_resumed_run_holds_all_the_rows(run, drawn):
@@ -230,7 +224,7 @@ def test_nothing_about_the_machine_is_sent(run, server, drawn, tmp_path, monkeyp
     folder = run("estimate", *ESTIMATE, f"wandb.mode={mode}").folder
     if mode == "offline":
         assert records(folder, "run")[0].host == ""
-        assert leaks(sent(folder), tmp_path) == []
+        assert leaks(wandb_bytes(folder), tmp_path) == []
         assert server.requests == []
         command = [sys.executable, "-m", "wandb", "sync", *folder.glob("wandb/offline-run-*")]
         clean = {name: value for name, value in os.environ.items() if value != SECRET}
@@ -251,9 +245,10 @@ def test_a_local_models_name_is_only_in_the_local_figure(run, drawn, tmp_path, s
     (figure,) = drawn(folder)
     assert "private-1 on one H100 SXM" in figure
     assert any(f"{SECRET} on one H100 SXM" in words for words in drawn.anywhere)
-    assert leaks(figure.encode() + sent(folder), tmp_path) == []
+    assert leaks(figure.encode() + wandb_bytes(folder), tmp_path) == []
 
 
+@pytest.mark.slow
 def test_the_names_of_a_users_config_files_are_sent_only_if_listed(run, drawn, tmp_path):
     files = {
         f"experiment/{SECRET}_study": "# @package _global_\ndefaults: [variants, _self_]",
@@ -272,7 +267,7 @@ def test_the_names_of_a_users_config_files_are_sent_only_if_listed(run, drawn, t
     settings.append("wandb.public_names=[shown_mask]")
     folder = run(f"{SECRET}_study", *settings, attention=attention, config_dir="own").folder
     figures = " ".join(drawn(folder))
-    assert leaks(figures.encode() + sent(folder), tmp_path) == []
+    assert leaks(figures.encode() + wandb_bytes(folder), tmp_path) == []
     assert [step["attention"] for step in steps(folder)] == config(folder)["sweep"]["attention"]
     assert "shown_mask" in figures
     assert "sliding(window=" in figures
@@ -293,7 +288,7 @@ def test_a_report_is_given_no_private_name_wherever_it_was_kept(tmp_path):
     one.summarise(pd.DataFrame([row]), report)
     one.finish(failed=False)
     assert "'own'" in given[0]
-    assert leaks(given[0].encode() + sent(tmp_path), tmp_path) == []
+    assert leaks(given[0].encode() + wandb_bytes(tmp_path), tmp_path) == []
     assert [key for key in summary(tmp_path) if key.startswith("figures/")] == ["figures/shown"]
 
 
@@ -358,7 +353,7 @@ def test_users_text_and_file_names_stay_here(run, drawn, tmp_path, experiment, n
     folder = run(experiment.__name__, *experiment(), OFFLINE).folder
     assert number in steps(folder)[-1]
     assert len(drawn(folder)) == figures
-    assert leaks(" ".join(drawn(folder)).encode() + sent(folder), tmp_path) == []
+    assert leaks(" ".join(drawn(folder)).encode() + wandb_bytes(folder), tmp_path) == []
 
 
 def test_numbers_that_would_spell_a_text_stay_here(run, drawn, tmp_path):
@@ -367,7 +362,7 @@ def test_numbers_that_would_spell_a_text_stay_here(run, drawn, tmp_path):
     assert logged == {"token_index", "status"}
     assert summary(folder)["results"]["ncols"] == 3  # those two, and the empty `reason`
     assert drawn(folder) == []
-    assert leaks(sent(folder), tmp_path) == []
+    assert leaks(wandb_bytes(folder), tmp_path) == []
 
 
 # Modes
@@ -450,6 +445,7 @@ def test_a_report_that_cannot_be_drawn_loses_only_the_figures(tmp_path):
 # The caller's process
 
 
+@pytest.mark.slow
 def test_the_callers_process_is_left_as_it_was(monkeypatch):
     monkeypatch.delenv("WANDB_ERROR_REPORTING")
     script(f"""
@@ -468,6 +464,7 @@ def test_the_callers_process_is_left_as_it_was(monkeypatch):
     assert len(steps("out")) == 2
 
 
+@pytest.mark.slow
 def test_an_open_run_stays_open_and_gets_nothing_of_ours(server, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY")  # the open run is the only one to know it
     monkeypatch.setenv("WANDB_RUN_ID", "theirs")
@@ -490,6 +487,7 @@ def test_an_open_run_stays_open_and_gets_nothing_of_ours(server, monkeypatch):
 # Sweeps
 
 
+@pytest.mark.slow
 def test_an_agent_runs_the_example_sweep(server, tmp_path):
     sweep = yaml.safe_load((ROOT / "experiments/wandb_sweep.yaml").read_text())
     quick = ["context=32", "train.steps=1", "train.eval_batches=1", "limits.isolate=false"]
@@ -510,6 +508,7 @@ def test_an_agent_runs_the_example_sweep(server, tmp_path):
     assert (set(table.batch), set(table.attention)) == ({2}, {parameters["attention"]})
 
 
+@pytest.mark.slow
 def test_an_agent_calls_a_function_with_or_without_a_run_of_its_own(server, tmp_path):
     server.trials = [{"batch": 2, "model": "micro"}, {"doubled": 2, "model": "micro"}]
     script(f"""

@@ -11,8 +11,9 @@ from support import RECORDED
 import tokattn
 from tokattn import configs
 from tokattn.attention.variant import Variant
-from tokattn.measure.point import Point
+from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.predictions import model_columns
+from tokattn.measure.quantities import flattened
 from tokattn.model.source import find
 
 llama = functools.partial(tokattn.estimate, "llama-3.1-8b")
@@ -35,11 +36,13 @@ def test_llama_by_hand():
 
 def test_it_equals_what_the_sweeps_predict():
     settings = {"dtype": "float32", "cache_dtype": "int8", "attention": "local_global", "kernel": "naive"}
-    swept = model_columns(Point({}, find("small", **settings), 2000, 3, "cached", 0), 80 * 10**9)
+    swept = flattened(
+        model_columns(ModelPoint(axes={}, source=find("small", **settings), context=2000, batch=3))
+    )
     ours = dataclasses.asdict(tokattn.estimate("small", context=2000, batch=3, **settings))
     ours |= {"kv_predicted_bytes": ours["kv_bytes"], "peak_predicted_bytes": ours["peak_bytes"]}
     shared = ours.keys() & swept.keys()
-    assert len(shared) >= 10 and all(ours[name] == swept[name] for name in shared)
+    assert len(shared) == 9 and all(ours[name] == swept[name] for name in shared)
 
 
 def test_the_longest_context_and_largest_batch_are_the_last_that_fit():

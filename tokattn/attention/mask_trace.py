@@ -29,9 +29,10 @@ class MaskTrace:
 def trace_mask(name: str, sees: Callable[[Array, Array], Any], keep: Keep | None) -> MaskTrace:
     """Refuses a function that is not a mask. It needs no device."""
     position = jax.ShapeDtypeStruct((), jnp.int32)
+    no_mesh = jax.sharding.AbstractMesh((), ())  # so that the jaxpr runs under any mesh, and within shard_map
     try:
         # JAX remembers its trace of any function that it has met: hence a new lambda, and no jitted helpers.
-        with jax.disable_jit():
+        with jax.disable_jit(), jax.sharding.use_abstract_mesh(no_mesh):
             jaxpr, seen = jax.make_jaxpr(lambda q, k: sees(q, k), return_shape=True)(position, position)
     except UserError:
         raise
@@ -42,10 +43,15 @@ def trace_mask(name: str, sees: Callable[[Array, Array], Any], keep: Keep | None
         ) from error
     if getattr(seen, "dtype", None) != jnp.bool_ or seen.size != 1:
         raise UserError(f"attention {name} must return booleans, one for each query and key: True where seen")
-    # A NumPy array may later be changed in place.
-    copies = [value if isinstance(value, jax.Array) else np.array(value) for value in jaxpr.consts]
-    jaxpr = jaxpr.replace(consts=copies)
+    jaxpr = jaxpr.replace(consts=[_host_copy(constant) for constant in jaxpr.consts])
     return MaskTrace(keep, jaxpr_digest(jaxpr), jaxpr)
+
+
+def _host_copy(constant: Any) -> Any:
+    """A NumPy array may later be changed in place, and a JAX array is tied to its mesh."""
+    if isinstance(constant, jax.core.Tracer) or jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
+        return constant
+    return np.array(constant)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,6 +1,5 @@
 """How far memory really rises during one call."""
 
-import ctypes
 import gc
 import math
 import os
@@ -12,6 +11,8 @@ from typing import Any
 
 import jax
 
+from tokattn.devices import heap
+
 NOISE_FLOOR_BYTES = 8_000_000  # resident memory misses, or invents, a few megabytes
 SETTLE_S = 0.05
 _RESET_PEAK = Path("/proc/self/clear_refs")
@@ -21,9 +22,8 @@ def method() -> str | None:
     """`allocator` on an accelerator, `resident` in a CPU worker under Linux, and else None."""
     if jax.local_devices()[0].memory_stats():
         return "allocator"
-    resettable = os.access(_RESET_PEAK, os.W_OK) and hasattr(ctypes.CDLL(None), "malloc_trim")
-    # With several arenas, glibc keeps freed pages that cannot be trimmed, and the rise reads too low.
-    trimmable = os.environ.get("MALLOC_ARENA_MAX") == "1"
+    resettable = os.access(_RESET_PEAK, os.W_OK) and heap.can_trim()
+    trimmable = heap.ONE_ARENA.items() <= os.environ.items()
     alone = jax.sharding.get_abstract_mesh().size <= 1  # virtual devices share one process
     return "resident" if resettable and trimmable and alone and jax.default_backend() == "cpu" else None
 
@@ -58,7 +58,7 @@ def rise(call: Callable[[], Any]) -> tuple[Any, int | None]:
         _settle(how)
         if how == "resident":
             # Freed pages that the C library kept would be reused unseen, so hand them back first.
-            ctypes.CDLL(None).malloc_trim(0)
+            heap.trim()
             _RESET_PEAK.write_text("5")
         level, old_peak = _levels(how)
         result = jax.block_until_ready(call())

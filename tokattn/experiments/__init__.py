@@ -1,1 +1,1 @@
-"""One file an experiment, on the shared machinery in `runner/`."""
+"""One file an experiment: its points, what it measures, and its report."""

@@ -1,6 +1,5 @@
 """What a log of API requests costs, why the prompt cache missed, and what else it could have cost."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +7,10 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from tokattn import configs
-from tokattn.experiments.runner.experiment import Experiment, Settings
+from tokattn.devices.device import Device
+from tokattn.measure.bench import Bench
+from tokattn.measure.point import Point
+from tokattn.measure.quantities import Row
 from tokattn.prompt_cache.billing import example
 from tokattn.prompt_cache.billing.bill import DEFAULT_TOKENIZER, WHAT_IFS
 from tokattn.prompt_cache.billing.blocks import RULE_OF_THUMB
@@ -16,7 +18,8 @@ from tokattn.prompt_cache.billing.ledger import Ledger
 from tokattn.prompt_cache.billing.models import PROVIDERS
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
-from tokattn.report.record import Row
+from tokattn.runner.experiment import Experiment, Plan
+from tokattn.runner.request import Request, Settings
 from tokattn.tokens import text
 from tokattn.tokens.tokenizer import local_file
 from tokattn.units import human
@@ -51,84 +54,69 @@ class BillSettings(Settings):
     min_tokens: dict[str, Any]
 
 
-class BillExperiment(Experiment):
-    Settings = BillSettings
-    keys = ("line",)
-    public_settings = ("token_inflation",)
-    public_columns = ("miss",)
+def points(request: Request, device: Device) -> Plan:
+    settings = request.settings
+    tokenizer = settings.tokenizer or (RULE_OF_THUMB if settings.trace is None else DEFAULT_TOKENIZER)
+    names = ("token_inflation", "other_model", "prices", "min_tokens", "timezone")
+    source = example.conversation() if settings.trace is None else settings.trace
+    ledger = Ledger(source, tokenizer, **{name: getattr(settings, name) for name in names})
+    vocabulary = local_file(tokenizer)
+    resolved = {
+        "trace_digest": ledger.digest,
+        "tokenizer": tokenizer,
+        "tokenizer_digest": vocabulary and text.digest(vocabulary),
+        "genai_prices": metadata.version("genai-prices"),
+        "price_list": ledger.price_list(),
+        "rules": {provider: configs.read("provider", provider) for provider in PROVIDERS},
+    }
+    # One point, since each row depends on what the earlier ones cached.
+    return Plan([Point(axes={}, inputs=ledger.rows(), parts=())], resolved)
 
-    @property
-    def tokenizer(self) -> str:
-        return self.settings.tokenizer or (
-            RULE_OF_THUMB if self.settings.trace is None else DEFAULT_TOKENIZER
-        )
 
-    @functools.cached_property
-    def ledger(self) -> Ledger:
-        settings = self.settings
-        names = ("token_inflation", "other_model", "prices", "min_tokens", "timezone")
-        source = example.conversation() if settings.trace is None else settings.trace
-        return Ledger(source, self.tokenizer, **{name: getattr(settings, name) for name in names})
+def measure(point: Point, bench: Bench) -> Iterator[Row]:
+    return point.inputs
 
-    def identity(self) -> Row:
-        vocabulary = local_file(self.tokenizer)
-        return super().identity() | {
-            "trace_digest": self.ledger.digest,
-            "tokenizer": self.tokenizer,
-            "tokenizer_digest": vocabulary and text.digest(vocabulary),
-            "genai_prices": metadata.version("genai-prices"),
-            "price_list": self.ledger.price_list(),
-            "rules": {provider: configs.read("provider", provider) for provider in PROVIDERS},
-        }
 
-    def count(self) -> int:
-        return len(self.ledger.calls)
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    import pandas as pd
 
-    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
-        yield from self.ledger.rows()  # all of them: each depends on what the earlier ones cached
-        del self.ledger  # the report needs the room
-
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        import pandas as pd
-
-        if table.empty:
-            return Report()
-        settings = description["settings"]
-        labels = {column: label for column, label in WHAT_IFS.items() if column in table}
-        if settings["other_model"]:
-            labels["other_model_usd"] = f"on {settings['other_model']}"
-        if table.estimated.all():  # the bill is itself the replay
-            del labels["replayed_usd"]
-            labels["cost_usd"] = "as sent"
-        totals = table[list(labels)].sum()
-        what_ifs = pd.DataFrame({"case": labels.values(), "total_usd": totals.to_numpy()})
-        what_ifs["total_share"] = what_ifs.total_usd / totals.no_cache_usd
-        # Inflation scales the what-ifs but not a log, so the two can then not be compared.
-        comparable = settings["token_inflation"] == 1 or bool(table.estimated.all())
-        if not comparable:
-            what_ifs.loc[0, "total_share"] = None
-        shown = f"The first {SHOWN_REQUESTS} requests" if len(table) > SHOWN_REQUESTS else "Requests"
-        return Report(
-            findings=[*findings(table, labels, comparable), *caveats(table, settings)],
-            tables=[
-                misses_table(table),
-                Table(
-                    "what_ifs",
-                    "The same trace in other ways",
-                    what_ifs,
-                    {"case": "case", "total_usd": "total", "total_share": "of no caching"},
-                ),
-                Table("prices", "Dollars a million tokens", pd.DataFrame(settings["price_list"]), PRICES),
-                Table(
-                    "requests",
-                    f"{shown}, in order of time",
-                    table.head(SHOWN_REQUESTS),
-                    REQUESTS | {"miss_detail": "why", "uncounted": "not counted"},
-                ),
-            ],
-            charts=[cost_chart(table, labels), tokens_chart(table)],
-        )
+    if table.empty:
+        return Report()
+    settings = description["settings"]
+    labels = {column: label for column, label in WHAT_IFS.items() if column in table}
+    if settings["other_model"]:
+        labels["other_model_usd"] = f"on {settings['other_model']}"
+    if table.estimated.all():  # the bill is itself the replay
+        del labels["replayed_usd"]
+        labels["cost_usd"] = "as sent"
+    totals = table[list(labels)].sum()
+    what_ifs = pd.DataFrame({"case": labels.values(), "total_usd": totals.to_numpy()})
+    what_ifs["total_share"] = what_ifs.total_usd / totals.no_cache_usd
+    # Inflation scales the what-ifs but not a log, so the two can then not be compared.
+    comparable = settings["token_inflation"] == 1 or bool(table.estimated.all())
+    if not comparable:
+        what_ifs.loc[0, "total_share"] = None
+    shown = f"The first {SHOWN_REQUESTS} requests" if len(table) > SHOWN_REQUESTS else "Requests"
+    return Report(
+        findings=[*findings(table, labels, comparable), *caveats(table, settings)],
+        tables=[
+            misses_table(table),
+            Table(
+                "what_ifs",
+                "The same trace in other ways",
+                what_ifs,
+                {"case": "case", "total_usd": "total", "total_share": "of no caching"},
+            ),
+            Table("prices", "Dollars a million tokens", pd.DataFrame(settings["price_list"]), PRICES),
+            Table(
+                "requests",
+                f"{shown}, in order of time",
+                table.head(SHOWN_REQUESTS),
+                REQUESTS | {"miss_detail": "why", "uncounted": "not counted"},
+            ),
+        ],
+        charts=[cost_chart(table, labels), tokens_chart(table)],
+    )
 
 
 def findings(table: "pd.DataFrame", labels: dict[str, str], comparable: bool) -> Iterator[str]:
@@ -223,3 +211,14 @@ def tokens_chart(table: "pd.DataFrame") -> Chart:
     figures.format_axis(ax, "y", "input_tokens", log=False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return Chart("tokens", "Each request's prompt, by the price that its tokens paid.", figure)
+
+
+EXPERIMENT = Experiment(
+    points=points,
+    measure=measure,
+    report=report,
+    settings=BillSettings,
+    keys=("line",),
+    public_settings=("token_inflation",),
+    public_columns=("miss",),
+)

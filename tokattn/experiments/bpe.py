@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from tokattn.devices.device import Device
 from tokattn.embeddings import views
 from tokattn.errors import UserError
-from tokattn.experiments.runner.experiment import Experiment, Request, Settings
+from tokattn.measure.bench import Bench
+from tokattn.measure.point import Point
+from tokattn.measure.quantities import Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
-from tokattn.report.record import Row
+from tokattn.report.outputs import Outputs
+from tokattn.runner import record
+from tokattn.runner.experiment import Experiment, Plan
+from tokattn.runner.request import Request, Settings
 from tokattn.tokens import bpe, given
 from tokattn.tokens.text import SAMPLES, digest, read_blocks
 from tokattn.tokens.tokenizer import FILE, shown
@@ -32,85 +38,72 @@ class BpeSettings(Settings):
     text: str | None
 
 
-class BpeTraining(Experiment):
-    Settings = BpeSettings
-    keys = ("merge",)
-    columns = (*MERGES, *COMPRESSION, "sample")
-    public_settings = ("vocab_size", "unit")
-
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        settings = self.settings
-        bpe.require_settings(settings.vocab_size, settings.unit)
-        self.path = SAMPLES / "story.txt" if settings.text_file is None else settings.text_file
-        bpe.require_file(self.path)
-        opening = next(read_blocks(self.path)).lstrip().partition("\n")[0][:DEFAULT_SENTENCE_CHARACTERS]
-        self.sentence = opening if settings.text is None else given.typed(settings.text)
-        if len(self.sentence) > MAX_SENTENCE_CHARACTERS:
-            raise UserError(
-                f"text is the sentence to follow, of at most {MAX_SENTENCE_CHARACTERS} characters: "
-                "give the text to train on as text_file"
-            )
-        if (self.folder / FILE).exists() and not (self.folder / "run.json").exists():
-            raise UserError(f"{self.folder} already holds a {FILE}: set another hydra.run.dir")
-
-    def identity(self) -> Row:
-        return super().identity() | {"text_file_sha256": digest(self.path)}
-
-    def prepare(self) -> Row:
-        self.trained = bpe.train_bpe(self.path, self.settings.vocab_size, self.settings.unit)
-        return {}
-
-    def count(self) -> int:
-        return len(self.trained.merges) + 1
-
-    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
-        trained = self.trained
-        trained.save(self.folder / FILE)
-        samples = trained.regroupings(self.sentence)
-
-        def state(step: int, tokens: int) -> Row:
-            return {
-                "merge": step,
-                "vocab_size": trained.alphabet_size + step,
-                "tokens": tokens,
-                "bytes_per_token": trained.text_bytes / tokens,
-                "sample": list(map(shown, samples[step])) if step in samples else None,
-            }
-
-        yield state(0, trained.text_units)
-        for step, merge in enumerate(trained.merges, 1):
-            pair = {"left": merge.left, "right": merge.right, "token": merge.left + merge.right}
-            yield state(step, merge.tokens) | {key: shown(pair[key]) for key in pair} | {"count": merge.count}
-
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        if table.empty:
-            return Report()
-        settings, first, last = description["settings"], table.iloc[0], table.iloc[-1]
-        trained_on = "the built-in, model-written story" if settings["text_file"] is None else "the file"
-        findings = [
-            f"{last['merge']:,} merges take {trained_on} from {first.tokens:,} {settings['unit']} to "
-            f"{last.tokens:,} tokens, of {last.bytes_per_token:.2f} bytes each. "
-            "Text that it was not trained on will usually compress less.",
-            f"The vocabulary of {last.vocab_size:,} is in {FILE}: use that file as any tokenizer.",
-            *given.remarks(settings["text"]),
-        ]
-        if last.vocab_size < settings["vocab_size"]:
-            findings.append(
-                f"It stops short of {settings['vocab_size']:,}: the text has no pair left to merge."
-            )
-        doublings = table[[size & (size - 1) == 0 for size in table.vocab_size]].index
-        milestones = table.loc[sorted({first.name, *doublings, last.name})]
-        return Report(
-            findings,
-            tables=[
-                Table("merges", "The first merges", table[1 : FIRST_MERGES + 1], MERGES),
-                Table("compression", "Compression of the training text", milestones, COMPRESSION),
-            ],
-            charts=[compression_chart(table)],
-            extra_html=views.regrouping(table.dropna(subset="sample").to_dict("records")),
+def points(request: Request, device: Device) -> Plan:
+    settings = request.settings
+    bpe.require_settings(settings.vocab_size, settings.unit)
+    path = SAMPLES / "story.txt" if settings.text_file is None else settings.text_file
+    bpe.require_file(path)
+    opening = next(read_blocks(path)).lstrip().partition("\n")[0][:DEFAULT_SENTENCE_CHARACTERS]
+    sentence = opening if settings.text is None else given.typed(settings.text)
+    if len(sentence) > MAX_SENTENCE_CHARACTERS:
+        raise UserError(
+            f"text is the sentence to follow, of at most {MAX_SENTENCE_CHARACTERS} characters: "
+            "give the text to train on as text_file"
         )
+    record.require_absent(request.folder, FILE)
+    # Trained here, since only that shows whether the vocabulary can hold the text's characters.
+    point = Point(
+        axes={}, inputs=(bpe.train_bpe(path, settings.vocab_size, settings.unit), sentence), parts=()
+    )
+    return Plan([point], {"text_file_sha256": digest(path)})
+
+
+def measure(point: Point, bench: Bench) -> Iterator[Row]:
+    trained, sentence = point.inputs
+    with Outputs(bench.folder).writing(FILE) as path:
+        trained.save(path)
+    samples = trained.regroupings(sentence)
+
+    def state(step: int, tokens: int) -> Row:
+        return {
+            "merge": step,
+            "vocab_size": trained.alphabet_size + step,
+            "tokens": tokens,
+            "bytes_per_token": trained.text_bytes / tokens,
+            "sample": list(map(shown, samples[step])) if step in samples else None,
+        }
+
+    yield state(0, trained.text_units)
+    for step, merge in enumerate(trained.merges, 1):
+        pair = {"left": merge.left, "right": merge.right, "token": merge.left + merge.right}
+        yield state(step, merge.tokens) | {key: shown(pair[key]) for key in pair} | {"count": merge.count}
+
+
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    if table.empty:
+        return Report()
+    settings, first, last = description["settings"], table.iloc[0], table.iloc[-1]
+    trained_on = "the built-in, model-written story" if settings["text_file"] is None else "the file"
+    findings = [
+        f"{last['merge']:,} merges take {trained_on} from {first.tokens:,} {settings['unit']} to "
+        f"{last.tokens:,} tokens, of {last.bytes_per_token:.2f} bytes each. "
+        "Text that it was not trained on will usually compress less.",
+        f"The vocabulary of {last.vocab_size:,} is in {FILE}: use that file as any tokenizer.",
+        *given.remarks(settings["text"]),
+    ]
+    if last.vocab_size < settings["vocab_size"]:
+        findings.append(f"It stops short of {settings['vocab_size']:,}: the text has no pair left to merge.")
+    doublings = table[[size & (size - 1) == 0 for size in table.vocab_size]].index
+    milestones = table.loc[sorted({first.name, *doublings, last.name})]
+    return Report(
+        findings,
+        tables=[
+            Table("merges", "The first merges", table[1 : FIRST_MERGES + 1], MERGES),
+            Table("compression", "Compression of the training text", milestones, COMPRESSION),
+        ],
+        charts=[compression_chart(table)],
+        extra_html=views.regrouping(table.dropna(subset="sample").to_dict("records")),
+    )
 
 
 def compression_chart(table: "pd.DataFrame") -> Chart:
@@ -126,3 +119,14 @@ def compression_chart(table: "pd.DataFrame") -> Chart:
         figures.format_axis(ax, "x", x, log=table[y].count() > 1)
         figures.format_axis(ax, "y", y, log=y == "count")
     return Chart("compression", "Each merge adds one token to the vocabulary, and shortens the text.", figure)
+
+
+EXPERIMENT = Experiment(
+    points=points,
+    measure=measure,
+    report=report,
+    settings=BpeSettings,
+    keys=("merge",),
+    columns=(*MERGES, *COMPRESSION, "sample"),
+    public_settings=("vocab_size", "unit"),
+)

@@ -1,6 +1,6 @@
 """How quality falls with length: loss past the trained context, and recall of a planted fact."""
 
-import functools
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,18 +8,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokattn.attention import pattern
+from tokattn.devices.device import Device
 from tokattn.errors import UserError, require_count
-from tokattn.experiments.runner import checkpoint, summary
-from tokattn.experiments.runner.axes import make_point
-from tokattn.experiments.runner.sweep import TIMED_ONLY
-from tokattn.experiments.runner.trained import Trained, TrainedSettings
-from tokattn.measure.point import Conditions, Point, Row
-from tokattn.measure.worker import Job
-from tokattn.model.data import Data, Text
-from tokattn.model.recipe import Recipe
+from tokattn.measure import planted_fact, stages
+from tokattn.measure.bench import Bench
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.quantities import Row
+from tokattn.measure.training import trainer
+from tokattn.model.data import Text
 from tokattn.model.source import Source
-from tokattn.report import figures
+from tokattn.model.transformer import require_positions
+from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report, Table
+from tokattn.runner import axes, checkpoint, sweep, trained
+from tokattn.runner.experiment import Plan
+from tokattn.runner.request import Request
+from tokattn.tokens.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +46,7 @@ class Fact:
 
 
 @dataclass
-class ContextQualitySettings(TrainedSettings):
+class ContextQualitySettings(trained.TrainedSettings):
     test_factor: int
     checkpoint: str | None
     fact: Fact
@@ -53,91 +57,70 @@ def bin_ends(context: int, factor: int) -> list[int]:
     return sorted(set(ends.tolist()) - {0})
 
 
-def loss_by_position(
-    point: Point, conditions: Conditions, data: Data, recipe: Recipe, factor: int
-) -> Iterator[Row]:
-    from tokattn.measure.training import trainer
-    from tokattn.model.transformer import require_positions
+def points(request: Request, device: Device) -> Plan:
+    require_count(test_factor=request.settings.test_factor)
+    plan = trained.plan(request, device)
+    losses = [loss_point(point, request.settings.test_factor) for point in plan.points]
+    source, why_not = checkpoint.fetch(request.settings.checkpoint, request)
+    if source is None and (idle := request.set_by_user("fact")):
+        raise UserError(f"{idle[0]} needs a checkpoint: {why_not}")
+    facts = fact_points(request, device, source) if source else ()
+    return dataclasses.replace(plan, points=[*losses, *facts], notes=lambda: {"no_checkpoint": why_not})
 
-    require_positions(point.config, point.context * factor)
-    run = trainer(point, conditions, data, recipe)
-    run.train_to(recipe.steps)
-    losses, ends = run.held_out(point.context * factor)[0], bin_ends(point.context, factor)
+
+def loss_point(point: ModelPoint, factor: int) -> ModelPoint:
+    if not isinstance(point.inputs.data, Text):
+        raise UserError("loss by position needs text: set data to python-docs or a text file")
+    point.inputs.data.require_context(point.context * factor)
+    parts = [{"up_to_tokens": end} for end in bin_ends(point.context, factor)]
+    return dataclasses.replace(point, axes=point.axes | {"test": "loss"}, parts=parts)
+
+
+def fact_points(request: Request, device: Device, source: Source) -> Iterator[ModelPoint]:
+    fact = request.settings.fact
+    parts = [{"depth_share": depth} for depth in dict.fromkeys(fact.depth)]
+    for name in dict.fromkeys(fact.attention):
+        variants = pattern.resolve(request.variants.get(name, name), request.config_folders)
+        if pattern.has_setting(variants, "window"):
+            variants = pattern.configure(variants, {"window": fact.window})
+        for context in dict.fromkeys(fact.context):
+            values = {"attention": name, "context": context, "batch": 1, "decoding": "cached", "seed": 0}
+            point = axes.make_point(source.changed(attention=variants), values, device.platform)
+            inputs = (request.settings.checkpoint, fact.trials)
+            yield dataclasses.replace(point, axes=point.axes | {"test": "fact"}, parts=parts, inputs=inputs)
+
+
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    return loss_by_position(point, bench) if point.axes["test"] == "loss" else recall_by_depth(point, bench)
+
+
+def loss_by_position(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    course, ends = point.inputs, [part["up_to_tokens"] for part in point.parts or ()]
+    require_positions(point.config, ends[-1])
+    run = trainer(point, bench, course.data, course.recipe)
+    run.train_to(course.recipe.steps)
+    losses = run.held_out(ends[-1])[0]
     for start, end in zip([0, *ends], ends, strict=False):
         yield {"loss_nats": float(losses[:, start:end].mean()), "past_trained_length": end > point.context}
 
 
-def recall_by_depth(point: Point, checkpoint_name: str, fact: Fact) -> Iterator[Row]:
-    from tokattn.measure import planted_fact, stages
-    from tokattn.tokens.tokenizer import load_tokenizer
-
-    model, tokenizer = stages.weights(point), load_tokenizer(checkpoint_name)
-    for depth in dict.fromkeys(fact.depth):
-        found = planted_fact.recall(model, tokenizer, point.context, depth, fact.trials, point.seed)
+def recall_by_depth(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    name, trials = point.inputs
+    model, tokenizer = stages.weights(point, bench), load_tokenizer(name)
+    for part in point.parts or ():
+        found = planted_fact.recall(model, tokenizer, point.context, part["depth_share"], trials, point.seed)
         yield {**found, "model_limit_tokens": point.config.max_context}
 
 
-class ContextQuality(Trained):
-    Settings = ContextQualitySettings
-    keys = (*Trained.keys, "test", "up_to_tokens", "depth_share")
-    columns = ("loss_nats", "recall_share")
-    public_columns = (*Trained.public_columns, "test")
-    without = ("cache_dtype", *TIMED_ONLY, "train.eval_every")
-
-    @functools.cached_property
-    def fetched(self) -> tuple[Source | None, str | None]:
-        return checkpoint.fetch(self.settings.checkpoint, self.request)
-
-    def plan(self, platform: str) -> list[Point]:
-        require_count(test_factor=self.settings.test_factor)
-        if not isinstance(self.data, Text):
-            raise UserError("loss by position needs text: set data to python-docs or a text file")
-        points = super().plan(platform)
-        for point in points:
-            self.data.require_context(point.context * self.settings.test_factor)
-            point.axes["test"] = "loss"
-        fact, source = self.settings.fact, self.fetched[0]
-        if source is None:
-            if unused := [key for key in self.request.overridden if key.startswith("fact.")]:
-                raise UserError(f"{min(unused)} needs a checkpoint: {self.fetched[1]}")
-            return points
-        for name in dict.fromkeys(fact.attention):
-            variants = pattern.resolve(self.request.variants.get(name, name), self.request.config_folders)
-            if pattern.has_setting(variants, "window"):
-                variants = pattern.configure(variants, {"window": fact.window})
-            for context in dict.fromkeys(fact.context):
-                values = {"attention": name, "context": context, "batch": 1, "decoding": "cached", "seed": 0}
-                point = make_point(source.changed(attention=variants), values, platform)
-                point.axes["test"] = "fact"
-                points.append(point)
-        return points
-
-    def notes(self) -> Row:
-        return {"no_checkpoint": self.fetched[1]}
-
-    def parts(self, point: Point) -> list[Row]:
-        if point.axes["test"] == "fact":
-            return [{"depth_share": depth} for depth in dict.fromkeys(self.settings.fact.depth)]
-        return [{"up_to_tokens": end} for end in bin_ends(point.context, self.settings.test_factor)]
-
-    def job(self, point: Point, conditions: Conditions) -> Job:
-        settings = self.settings
-        if point.axes["test"] == "fact":
-            return functools.partial(recall_by_depth, point, settings.checkpoint, settings.fact)
-        return functools.partial(
-            loss_by_position, point, conditions, self.data, settings.train, settings.test_factor
-        )
-
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        report = Report()
-        if len(losses := table.dropna(subset="loss_nats")):
-            add_losses(report, losses)
-        if len(recalls := table.dropna(subset="recall_share")):
-            add_recalls(report, recalls)
-        elif reason := description["notes"]["no_checkpoint"]:
-            report.findings.append(f"Recall of a planted fact was not measured: {reason}")
-        return report
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    report = Report()
+    if len(losses := table.dropna(subset="loss_nats")):
+        add_losses(report, losses)
+    if len(recalls := table.dropna(subset="recall_share")):
+        add_recalls(report, recalls)
+    elif reason := description["notes"]["no_checkpoint"]:
+        report.findings.append(f"Recall of a planted fact was not measured: {reason}")
+    return report
 
 
 def add_losses(report: Report, losses: "pd.DataFrame") -> None:
@@ -147,16 +130,16 @@ def add_losses(report: Report, losses: "pd.DataFrame") -> None:
     figure, (ax,) = figures.panels(1)
     rows = []
     for index, (label, part) in enumerate(parts):
-        curve, trained = part.groupby("up_to_tokens").loss_nats.mean(), part.context.iloc[0]
+        curve, length = part.groupby("up_to_tokens").loss_nats.mean(), part.context.iloc[0]
         ax.plot(curve.index, curve, **figures.style(index), **figures.DOT)
-        ax.axvline(trained, color=figures.INK, linewidth=0.9, linestyle="--")
+        ax.axvline(length, color=figures.INK, linewidth=0.9, linestyle="--")
         # The first positions have little to go on, so they would flatter any later ones.
         inside, past = (
-            curve[(curve.index > trained / 2) & (curve.index <= trained)],
-            curve[curve.index > trained],
+            curve[(curve.index > length / 2) & (curve.index <= length)],
+            curve[curve.index > length],
         )
         rows.append({"series": label or None, "inside_nats": inside.mean(), "past_nats": past.mean()})
-        text = f"the loss is {inside.mean():.2f} nats in the second half of the trained {trained:,} tokens"
+        text = f"the loss is {inside.mean():.2f} nats in the second half of the trained {length:,} tokens"
         text += f", and {past.mean():.2f} from there to {curve.index.max():,.0f}." if len(past) else "."
         report.findings.append(summary.named(label, text))
     ax.set(xlabel="position (tokens)", ylabel="held-out loss (nats)")
@@ -203,3 +186,16 @@ def add_recalls(report: Report, recalls: "pd.DataFrame") -> None:
     report.charts.append(
         Chart("planted_fact", f"How often {model} repeats a planted five-digit code.", figure)
     )
+
+
+EXPERIMENT = sweep.Sweep(
+    points=points,
+    measure=measure,
+    report=report,
+    settings=ContextQualitySettings,
+    keys=(*axes.KEYS, "test", "up_to_tokens", "depth_share"),
+    columns=("loss_nats", "recall_share"),
+    unused=("cache_dtype", *sweep.TIMED_ONLY, "train.eval_every"),
+    public_settings=trained.PUBLIC_SETTINGS,
+    public_columns=(*sweep.PUBLIC_COLUMNS, "test"),
+)

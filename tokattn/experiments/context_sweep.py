@@ -3,12 +3,19 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.hosts import AcrossHosts
+from tokattn.devices.device import Device
 from tokattn.measure import fits
-from tokattn.measure.point import Conditions, Point, Row
-from tokattn.report import figures
+from tokattn.measure.bench import Bench
+from tokattn.measure.capacity import with_longest_context
+from tokattn.measure.inference import inference
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.quantities import Row
+from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report
+from tokattn.runner import axes, sweep
+from tokattn.runner.experiment import Plan
+from tokattn.runner.request import Request
+from tokattn.theory.config import ModelConfig
 from tokattn.units import human_bytes, human_seconds, is_missing, roughly
 
 if TYPE_CHECKING:
@@ -41,42 +48,83 @@ SPREAD = {
     "prefill_communication_bytes": "received in prefill",
     "decode_communication_bytes": "received in a decode step",
 }
+RATIOS = {"against": "against", "attention_against": "attention alone", "prefill_against": "prefill"}
+KERNELS_TITLE = "Time against another kernel, with its error bars"
+CPU_PREFILL_FLOPS = 1e11  # about a second on one core
 FITTED = ("attention_compiled_bytes", "attention_measured_bytes", "kv_measured_bytes")
 TIMINGS = ("attention", "prefill", "decode_per_token")
 
 
-class ContextSweep(AcrossHosts):
-    columns = ("params", "scores_predicted_bytes", "kv_predicted_bytes", *MEMORY, "peak_method", *TIME)
+def contexts(config: ModelConfig, device: Device) -> list[int]:
+    """A CPU gets fewer and shorter lengths, with one more between the last two to show a line as a line."""
+    if device.platform != "cpu":
+        return sweep.default_contexts(config, device)
+    *shorter, longest = sweep.default_contexts(config, device, CPU_PREFILL_FLOPS)[-4:]
+    return [*shorter, 3 * longest // 4, longest] if shorter else [longest]
 
-    @staticmethod
-    def measure(point: Point, conditions: Conditions) -> Iterator[Row]:
-        from tokattn.measure.inference import inference
 
-        return inference(point, conditions)
+def points(request: Request, device: Device) -> Plan:
+    base = axes.base_model(request.settings.model)
+    return sweep.plan(request, device, base, context=contexts(base.config, device))
 
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        parts = summary.series(table, "context")
-        exponents = summary.fits(parts, [*FITTED, *(f"{name}_s" for name in TIMINGS)])
-        findings = [summary.named(label, text) for label, part in parts if (text := " ".join(scaling(part)))]
-        return Report(
-            findings=[*findings, *summary.kv_agreement(table), *summary.caveats(table)],
-            tables=[
-                summary.table_of(
-                    "memory", "Memory: one layer's attention, and the whole model", table, MEMORY
-                ),
-                summary.table_of("time", "Cache and time", table, TIME),
-                *(
-                    [summary.table_of("training", "One training step", table, TRAINING)]
-                    if "train_step_s" in table
-                    else []
-                ),
-                *([summary.table_of("mesh", "On each device", table, SPREAD)] if "devices" in table else []),
-                *summary.fits_table(exponents),
-            ],
-            charts=[memory_chart(parts), time_chart(parts)],
-            fits=exponents,
-        )
+
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    return with_longest_context(point, bench, inference(point, bench))
+
+
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    parts = summary.series(table, "context")
+    exponents = summary.fits(parts, [*FITTED, *(f"{name}_s" for name in TIMINGS)])
+    findings = [summary.named(label, text) for label, part in parts if (text := " ".join(scaling(part)))]
+    kernels = kernel_ratios(table)
+    return Report(
+        findings=[
+            *findings,
+            *kernel_findings(kernels),
+            *summary.kv_agreement(table),
+            *summary.caveats(table),
+        ],
+        tables=[
+            summary.table_of("memory", "Memory: one layer's attention, and the whole model", table, MEMORY),
+            summary.table_of("time", "Cache and time", table, TIME),
+            *(
+                [summary.table_of("training", "One training step", table, TRAINING)]
+                if "train_step_s" in table
+                else []
+            ),
+            *([summary.table_of("mesh", "On each device", table, SPREAD)] if "devices" in table else []),
+            *(
+                [summary.table_of("kernels", KERNELS_TITLE, kernels, {"kernel": "kernel"} | RATIOS)]
+                if len(kernels)
+                else []
+            ),
+            *summary.fits_table(exponents),
+        ],
+        charts=[memory_chart(parts), time_chart(parts)],
+        fits=exponents,
+    )
+
+
+def kernel_ratios(table: "pd.DataFrame") -> "pd.DataFrame":
+    """Each row against the one that differs only in having the last kernel listed."""
+    import pandas as pd
+
+    timed, rows = table.dropna(subset="prefill_s"), []
+    for row in timed.to_dict("records"):
+        base = summary.partners(timed, row, "kernel").iloc[-1].to_dict()
+        if base["kernel"] != row["kernel"]:
+            found = {name: summary.ratio(f"{name}_s", row, base) for name in ("attention", "prefill")}
+            texts = {f"{name}_against": summary.ratio_text(one) for name, one in found.items() if one}
+            rows.append(row | texts | {"against": base["kernel"]})
+    return pd.DataFrame(rows, columns=[*table, *RATIOS])
+
+
+def kernel_findings(kernels: "pd.DataFrame") -> Iterator[str]:
+    for label, part in summary.series(kernels, "context", "kernel") if len(kernels) else ():
+        known = part.dropna(subset="attention_against").sort_values("context")
+        for row in known.groupby("kernel").tail(1).itertuples():
+            text = f"{row.kernel} attention takes {row.attention_against} the time of {row.against}."
+            yield summary.named(label, f"at {row.context:,} tokens {text}")
 
 
 def scaling(part: "pd.DataFrame") -> Iterator[str]:
@@ -99,8 +147,9 @@ def scaling(part: "pd.DataFrame") -> Iterator[str]:
     first = part.iloc[0]
     if first.status != "unsupported" and not is_missing(longest := first.get("longest_context_tokens")):
         free = human_bytes(first.device_memory_bytes)
+        source = "the compiler" if "threads" in part else "formula"  # in a folder from an earlier release
         fits_at_all = f"the longest context that fits in {free} is {longest:,.0f} tokens"
-        yield f"By formula, {fits_at_all if longest else f'the model does not fit in {free}'}."
+        yield f"By {source}, {fits_at_all if longest else f'the model does not fit in {free}'}."
 
 
 def memory_chart(parts: figures.Series) -> Chart:
@@ -123,3 +172,20 @@ def time_chart(parts: figures.Series) -> Chart:
         figures.scaling(ax, parts, "context", title, f"{name}_s", predicted=f"{name}_roofline_s")
     figures.legend(figure, [label for label, _ in parts], predicted="roofline", measured="measured")
     return Chart("time", "Median times. Bars show where another run's median should fall.", figure)
+
+
+EXPERIMENT = sweep.Sweep(
+    points=points,
+    measure=measure,
+    report=report,
+    settings=sweep.HostsSettings,
+    columns=(
+        "params",
+        "scores_predicted_bytes",
+        "kv_predicted_bytes",
+        *MEMORY,
+        "peak_method",
+        *TIME,
+        "longest_context_tokens",
+    ),
+)

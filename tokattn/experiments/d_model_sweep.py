@@ -4,14 +4,19 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tokattn.errors import UserError
-from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.experiment import Request
-from tokattn.experiments.runner.rounds import Timed
-from tokattn.measure.point import Conditions, Point, Row
-from tokattn.report import figures
+from tokattn.devices.device import Device
+from tokattn.errors import Failure, UserError
+from tokattn.measure import layer_split
+from tokattn.measure.bench import Bench
+from tokattn.measure.capacity import with_longest_context
+from tokattn.measure.inference import inference
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.quantities import Row
+from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report
-from tokattn.theory.config import ModelConfig
+from tokattn.runner import axes, sweep
+from tokattn.runner.experiment import Plan
+from tokattn.runner.request import Request
 from tokattn.units import human, roughly
 
 if TYPE_CHECKING:
@@ -31,65 +36,59 @@ TAKEOVER = {
     "takeover_measured_tokens": "takes over, timed",
 }
 
-_takeovers: dict[ModelConfig, int | None] = {}
+
+def points(request: Request, device: Device) -> Plan:
+    base = axes.base_model(request.settings.model)
+    if base.location:
+        raise UserError("loaded weights have one width: name the model's config.json, or use a preset")
+    return sweep.plan(request, device, base)
 
 
-class DModelSweep(Timed):
-    columns = (*WHOLE, *SPLIT, *TAKEOVER)
-    without = ("mesh",)
-
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        if self.axes.base.location:
-            raise UserError("loaded weights have one width: name the model's config.json, or use a preset")
-
-    @staticmethod
-    def measure(point: Point, conditions: Conditions) -> Iterator[Row]:
-        from tokattn.measure import layer_split
-        from tokattn.measure.inference import inference
-
-        yield from inference(point, conditions, attention=False)
-        if split := layer_split.attention_times(point, conditions):
-            split |= layer_split.matrix_times(point, conditions)
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    yield from with_longest_context(point, bench, inference(point, bench, attention=False))
+    if split := layer_split.attention_times(point, bench):
+        split |= layer_split.matrix_times(point, bench)
+    yield split
+    if bench.first:
         predicted = layer_split.predicted_takeover(point)
-        yield split | {"takeover_predicted_tokens": predicted}
-        if predicted and "projections_s" in split and conditions.first:
-            # The search is slow, and of the position schemes only ALiBi changes what it times.
-            same = dataclasses.replace(
-                point.config, position="alibi" if point.config.position == "alibi" else "none"
-            )
-            if same not in _takeovers:
-                _takeovers[same] = layer_split.measured_takeover(point, conditions, predicted)
-            yield {"takeover_measured_tokens": _takeovers[same]}
+        yield {"takeover_predicted_tokens": predicted}
+        if predicted and "projections" in split:
+            yield {"takeover_measured_tokens": timed_takeover(point, bench, predicted)}
 
-    def close(self) -> None:
-        super().close()
-        _takeovers.clear()
 
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        parts = summary.series(table, "d_model", "kv_heads" if follows_width(table) else "d_model")
-        exponents = summary.fits(parts, ["params", "kv_measured_bytes", "prefill_s", *SPLIT], x="d_model")
-        return Report(
-            [*findings(table, parts), *summary.caveats(table)],
-            [
-                summary.table_of("width", "The whole model", table, WHOLE),
-                summary.table_of(
-                    "layer",
-                    "One layer, and the context at which attention takes over",
-                    table,
-                    SPLIT | TAKEOVER,
-                ),
-                *summary.fits_table(exponents),
-            ],
-            [width_chart(parts), layer_chart(parts)],
-            exponents,
-        )
+def timed_takeover(point: ModelPoint, bench: Bench, predicted: int) -> int | None:
+    """The search is slow, so points share it. Of the position schemes only ALiBi changes what it times."""
+    position = "alibi" if point.config.position == "alibi" else "none"
+    same = (point.axes["attention"], repr(dataclasses.replace(point.config, position=position)), point.batch)
+    try:
+        return bench.once(("takeover", same), lambda: layer_split.measured_takeover(point, bench, predicted))
+    except Failure:  # it lies at a length that does not fit, which is no fault of this row
+        return None
+
+
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    parts = summary.series(table, "d_model", "kv_heads" if follows_width(table) else "d_model")
+    exponents = summary.fits(parts, ["params", "kv_measured_bytes", "prefill_s", *SPLIT], x="d_model")
+    return Report(
+        [*findings(table, parts), *summary.caveats(table)],
+        [
+            summary.table_of("width", "The whole model", table, WHOLE),
+            summary.table_of(
+                "layer",
+                "One layer, and the context at which attention takes over",
+                table,
+                SPLIT | TAKEOVER,
+            ),
+            *summary.fits_table(exponents),
+        ],
+        [width_chart(parts), layer_chart(parts)],
+        exponents,
+    )
 
 
 def follows_width(table: "pd.DataFrame") -> bool:
     """Whether KV heads only grew with the width, and were not swept themselves."""
-    return bool((table.groupby("d_model").kv_heads.nunique() == 1).all())
+    return bool((table.groupby("d_model").kv_heads.nunique() <= 1).all())
 
 
 def findings(table: "pd.DataFrame", parts: figures.Series) -> Iterator[str]:
@@ -104,7 +103,7 @@ def findings(table: "pd.DataFrame", parts: figures.Series) -> Iterator[str]:
         laws = {name: law for column, name in names.items() if (law := summary.fit(timed, column, "d_model"))}
         if laws:
             growth = ", ".join(
-                f"{name} d^{law.exponent:z.2f} ± {law.high - law.exponent:.2f}" for name, law in laws.items()
+                f"{name} d^{law.exponent:z.2f} ± {law.margin:.2f}" for name, law in laws.items()
             )
             first = next(iter(laws.values()))
             yield summary.named(label, f"over widths {first.start:,}–{first.stop:,}, growth is: {growth}.")
@@ -151,3 +150,8 @@ def layer_chart(parts: figures.Series) -> Chart:
         line.set_color(figures.INK)
     figures.legend(figure, list(SPLIT.values()), predicted="by FLOPs", measured="timed")
     return Chart("layer", summary.named(label, "each part of a layer, timed by itself."), figure)
+
+
+EXPERIMENT = sweep.Sweep(
+    points=points, measure=measure, report=report, columns=(*WHOLE, *SPLIT, *TAKEOVER), unused=("mesh",)
+)

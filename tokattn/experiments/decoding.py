@@ -5,13 +5,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.rounds import Timed
-from tokattn.experiments.runner.sweep import INFERENCE_ONLY
-from tokattn.measure import predictions
-from tokattn.measure.point import Conditions, Point, Row
-from tokattn.report import figures
+from tokattn.devices.device import Device
+from tokattn.measure import predictions, programs, stages
+from tokattn.measure.bench import Bench
+from tokattn.measure.capacity import with_longest_context
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.quantities import Row
+from tokattn.model.generation import generate
+from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report
+from tokattn.runner import axes, sweep
+from tokattn.runner.experiment import Plan
+from tokattn.runner.request import Request
+from tokattn.theory import costs
 from tokattn.units import human
 
 if TYPE_CHECKING:
@@ -28,76 +34,71 @@ HEADERS = {
 }
 
 
-class Decoding(Timed):
-    columns = (*HEADERS, "decode_attention_flops", "difference_logits")
-    without = INFERENCE_ONLY
+def points(request: Request, device: Device) -> Plan:
+    base = axes.base_model(request.settings.model)
+    # Each naive step is a whole prefill.
+    plan = sweep.plan(request, device, base, context=sweep.default_contexts(base.config, device)[:6])
+    return sweep.with_inputs(plan, min(point.context for point in plan.points))
 
-    def contexts(self, platform: str) -> list[int]:
-        return super().contexts(platform)[:6]  # each naive step is a whole prefill
 
-    @staticmethod
-    def measure(point: Point, conditions: Conditions) -> Iterator[Row]:
-        from tokattn.measure import stages
-        from tokattn.model.generation import generate
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    return with_longest_context(point, bench, step(point, bench))
 
-        yield predictions.model_columns(point, conditions.device.memory_bytes)
-        prefill = stages.compiled(stages.Prefill, point)
-        decoding = stages.compiled(stages.Decode, point, conditions.new_tokens)
-        yield decoding.columns
-        conditions.require_room(max(prefill.program.peak_bytes, decoding.program.peak_bytes))
-        model = stages.weights(point)
-        yield decoding.time(model, *prefill.bind(model)(), conditions.budget)
-        if point.decoding == "naive" and conditions.first:
-            new = min(COMPARED_TOKENS, point.context)
-            prompt = stages.prompt(point)[0][:, : point.context - new + 1]
-            cached, naive = (generate(model, prompt, new, way, return_logits=True) for way in (True, False))
-            # A random model can repeat one token whatever it attends to, so the logits are compared too.
-            difference = float(abs(cached[1] - naive[1]).max())
-            yield {"same_tokens": bool((cached[0] == naive[0]).all()), "difference_logits": difference}
 
-    @classmethod
-    def derived(cls, table: "pd.DataFrame") -> "pd.DataFrame":
-        for _, part in summary.series(table, "context"):
-            for step, total in [("decode_per_token_s", "summed_s"), ("decode_flops", "summed_flops")]:
-                known = part.dropna(subset=step).sort_values("context")
-                if len(known):
-                    table.loc[known.index, total] = summed(
-                        known.context.to_numpy(), known[step].to_numpy(float)
-                    )
-        for _, part in summary.series(table, "decoding"):
-            times = part.set_index("decoding").decode_per_token_s
-            if len(times) == 2:
-                table.loc[part.index[part.decoding == "cached"], "speedup_ratio"] = (
-                    times["naive"] / times["cached"]
-                )
-        return super().derived(table)
+def step(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    if bench.first:
+        total = costs.summed_flops(point.config, point.inputs, point.context, point.batch, point.cached)
+        yield predictions.model_columns(point) | {"summed_flops": total}
+    prefill, decoding = stages.Prefill(point, bench), stages.Decode(point, bench)
+    yield decoding.columns
+    bench.require_room(max(prefill.program.peak_bytes, decoding.program.peak_bytes))
+    model = stages.weights(point, bench)
+    yield {"decode_per_token": decoding.time(model, prefill.bind(model)())}
+    if bench.first and not point.cached:
+        new = min(COMPARED_TOKENS, point.context)
+        prompt = programs.prompt(point)[0][:, : point.context - new + 1]
+        cached, naive = (generate(model, prompt, new, way, return_logits=True) for way in (True, False))
+        # A random model can repeat one token whatever it attends to, so the logits are compared too.
+        difference = float(abs(cached[1] - naive[1]).max())
+        yield {"same_tokens": bool((cached[0] == naive[0]).all()), "difference_logits": difference}
 
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        parts = summary.series(table, "context")
-        exponents = summary.fits(
-            parts, ["decode_attention_flops", "decode_flops", "decode_per_token_s", "summed_s"]
-        )
-        start = f"{table.context.min():,}"
-        title = f"Totals are for writing from {start} tokens up to the context, summed from single steps"
-        figure, axes = figures.panels(3)
-        figures.scaling(axes[0], parts, "context", "One step", "decode_per_token_s")
-        figures.scaling(axes[1], parts, "context", "FLOPs of one step", predicted="decode_flops")
-        figures.scaling(axes[2], parts, "context", f"All steps from {start} tokens, summed", "summed_s")
-        figures.legend(figure, [label for label, _ in parts], predicted="formula", measured="measured")
-        caption = (
-            "Steps are timed at exact lengths. The sum interpolates between them, and is not itself timed."
-        )
-        return Report(
-            [*findings(table, parts), *summary.caveats(table)],
-            [summary.table_of("decoding", title, table, HEADERS), *summary.fits_table(exponents)],
-            [Chart("decoding", caption, figure)],
-            exponents,
-        )
+
+def derived(table: "pd.DataFrame") -> "pd.DataFrame":
+    timed = table.dropna(subset="decode_per_token_s")
+    for _, part in summary.series(timed, "context") if len(timed) else ():
+        part = part.sort_values("context")
+        if part.context.iloc[0] == table.context.min():  # where every total starts
+            steps = part.decode_per_token_s.to_numpy(float)
+            table.loc[part.index, "summed_s"] = summed(part.context.to_numpy(), steps)
+    for index, row in timed[timed.decoding == "cached"].iterrows():
+        for _, naive in summary.partners(timed[timed.decoding == "naive"], row, "decoding").iterrows():
+            table.loc[index, "speedup_ratio"] = naive.decode_per_token_s / row.decode_per_token_s
+    return table
+
+
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    parts = summary.series(table, "context")
+    exponents = summary.fits(
+        parts, ["decode_attention_flops", "decode_flops", "decode_per_token_s", "summed_s"]
+    )
+    start = f"{table.context.min():,}"
+    title = f"Totals are for writing from {start} tokens up to the context, summed from single steps"
+    figure, axes = figures.panels(3)
+    figures.scaling(axes[0], parts, "context", "One step", "decode_per_token_s")
+    figures.scaling(axes[1], parts, "context", "FLOPs of one step", predicted="decode_flops")
+    figures.scaling(axes[2], parts, "context", f"All steps from {start} tokens, summed", "summed_s")
+    figures.legend(figure, [label for label, _ in parts], predicted="formula", measured="measured")
+    caption = "Steps are timed at exact lengths. Their total time is interpolated, and is not itself timed."
+    return Report(
+        [*findings(table, parts), *summary.caveats(table)],
+        [summary.table_of("decoding", title, table, HEADERS), *summary.fits_table(exponents)],
+        [Chart("decoding", caption, figure)],
+        exponents,
+    )
 
 
 def summed(lengths: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """The cost of every step from the shortest length to each, with a power law between measured ones."""
+    """The time of every step from the shortest length to each, with a power law between measured ones."""
     every = np.arange(lengths[0], lengths[-1] + 1)
     return np.exp(np.interp(np.log(every), np.log(lengths), np.log(steps))).cumsum()[lengths - lengths[0]]
 
@@ -117,3 +118,13 @@ def findings(table: "pd.DataFrame", parts: figures.Series) -> Iterator[str]:
             f"Both chose the same tokens at {int(compared.same_tokens.sum())} of {len(compared)} points, "
             f"with logits at most {compared.difference_logits.max():.1e} apart."
         )
+
+
+EXPERIMENT = sweep.Sweep(
+    points=points,
+    measure=measure,
+    derived=derived,
+    report=report,
+    columns=(*HEADERS, "decode_attention_flops", "difference_logits"),
+    unused=sweep.INFERENCE_ONLY,
+)

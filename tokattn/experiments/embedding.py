@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tokattn.devices.device import Device
 from tokattn.embeddings import order, vectors, views
 from tokattn.errors import UserError, require_choice, require_count
-from tokattn.experiments.runner.axes import base_model
-from tokattn.experiments.runner.experiment import Experiment, Request, Settings
+from tokattn.measure.bench import Bench
+from tokattn.measure.point import Point
+from tokattn.measure.quantities import Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
-from tokattn.report.record import Row
+from tokattn.runner import axes
+from tokattn.runner.experiment import Experiment, Plan
+from tokattn.runner.request import Request, Settings
 from tokattn.theory.config import POSITIONS
 from tokattn.tokens import given
 from tokattn.tokens.text import digest, read_text
@@ -37,89 +41,78 @@ class EmbeddingSettings(Settings):
     seed: int
 
 
-class Embedding(Experiment):
-    Settings = EmbeddingSettings
-    keys = ("token_index",)
-    columns = tuple(TOKENS)
-    public_settings = ("position", "seed")
+def read(settings: EmbeddingSettings) -> str:
+    if settings.text_file is None:
+        return given.typed(given.EXAMPLE if settings.text is None else settings.text)
+    if settings.text is not None:
+        raise UserError("text and text_file both give the text: give one of them")
+    return given.checked(read_text(settings.text_file, vectors.MAX_CHARACTERS).rstrip())
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        settings = self.settings
-        require_count(0, seed=settings.seed)
-        if settings.text_file is None:
-            self.text = given.typed(given.EXAMPLE if settings.text is None else settings.text)
-        elif settings.text is None:
-            self.text = given.checked(read_text(settings.text_file, vectors.MAX_CHARACTERS).rstrip())
-        else:
-            raise UserError("text and text_file both give the text: give one of them")
-        if settings.position is not None:
-            require_choice("position", settings.position, POSITIONS)
-        self.source = base_model({"source": GPT2} if settings.model == {"source": None} else settings.model)
-        if self.source.location and "seed" in request.overridden:
-            raise UserError("seed has no effect on trained weights: leave it out")
-        self.tokenizer = vectors.tokenizer_for(self.source, settings.tokenizer)
-        self.ids = vectors.token_ids(self.tokenizer, self.text)
 
-    def identity(self) -> Row:
-        config, vocabulary = self.source.config, local_file(self.tokenizer.name)
-        return super().identity() | {
-            "text_read": self.text,
-            "model": {"name": config.name, "position": config.position, "shape": repr(config)},
-            "position": self.settings.position or config.position,
-            "tokenizer": self.tokenizer.name,
-            "tokenizer_sha256": vocabulary and digest(vocabulary),
-            "weights": {f.name: [f.stat().st_size, f.stat().st_mtime_ns] for f in self.source.weight_files()},
-        }
+def points(request: Request, device: Device) -> Plan:
+    settings, text = request.settings, read(request.settings)
+    require_count(0, seed=settings.seed)
+    if settings.position is not None:
+        require_choice("position", settings.position, POSITIONS)
+    source = axes.base_model({"source": GPT2} if settings.model == {"source": None} else settings.model)
+    if source.location and request.set_by_user("seed"):
+        raise UserError("seed has no effect on trained weights: leave it out")
+    tokenizer = vectors.tokenizer_for(source, settings.tokenizer)
+    ids, config, vocabulary = vectors.token_ids(tokenizer, text), source.config, local_file(tokenizer.name)
+    resolved = {
+        "text_read": text,
+        "model": {"name": config.name, "position": config.position, "shape": repr(config)},
+        "position": settings.position or config.position,
+        "tokenizer": tokenizer.name,
+        "tokenizer_sha256": vocabulary and digest(vocabulary),
+        "weights": axes.file_facts(source),
+    }
+    native = vectors.first_layer(source, settings.seed)
+    model = vectors.with_position(native, settings.position)
 
-    def prepare(self) -> Row:
-        self.native = vectors.first_layer(self.source, self.settings.seed)
-        self.model = vectors.with_position(self.native, self.settings.position)
-        self.embedded = vectors.embed(self.model, self.tokenizer, self.text)
-        return {}
+    def scores() -> Row:
+        return {name: order.scores_by_distance(native, name, ids[-1], ids[0]).tolist() for name in COMPARED}
 
-    def notes(self) -> Row:
-        query, key = self.ids[-1], self.ids[0]
-        return {name: order.scores_by_distance(self.native, name, query, key).tolist() for name in COMPARED}
+    point = Point(axes={}, inputs=(native, model, vectors.embed(model, tokenizer, text)), parts=())
+    return Plan([point], resolved, notes=scores)
 
-    def count(self) -> int:
-        return len(self.ids)
 
-    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
-        ids, bare = self.ids, vectors.with_position(self.native, "none")
-        cases = {"no positions and no mask": (bare, False), "no positions but a causal mask": (bare, True)}
-        if (position := self.embedded.position) != "none":
-            cases[f"{position} positions and no mask"] = (self.model, False)
-        changes = {case: order.order_change(model, ids, causal) for case, (model, causal) in cases.items()}
-        rows = self.embedded.rows()
-        # These numbers come from the text, so they are nested: W&B is sent only a row's plain numbers.
-        for index, row in enumerate(rows):
-            row["order_change"] = {case: float(change[index]) for case, change in changes.items()}
-        return iter(rows)
+def measure(point: Point, bench: Bench) -> list[Row]:
+    native, model, embedded = point.inputs
+    bare = vectors.with_position(native, "none")
+    cases = {"no positions and no mask": (bare, False), "no positions but a causal mask": (bare, True)}
+    if embedded.position != "none":
+        cases[f"{embedded.position} positions and no mask"] = (model, False)
+    changes = {case: order.order_change(one, embedded.ids, causal) for case, (one, causal) in cases.items()}
+    rows = embedded.rows()
+    # These numbers come from the text, so they are nested: W&B is sent only a row's plain numbers.
+    for index, row in enumerate(rows):
+        row["order_change"] = {case: float(change[index]) for case, change in changes.items()}
+    return rows
 
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        if table.empty:
-            return Report()
-        settings = description["settings"]
-        model, position = settings["model"], settings["position"]
-        scores = {scheme: np.array(description["notes"][scheme]) for scheme in COMPARED}
-        findings = [
-            f"{len(settings['text_read']):,} characters become {len(table):,} tokens "
-            f"of {settings['tokenizer']}; "
-            f"each ID picks a row of {len(table.embedding[0]):,} numbers from {model['name']}'s "
-            f"{'trained' if settings['weights'] else 'random'} embedding.",
-            *given.remarks(settings["text"]),
-            views.scheme_note(position, model["position"]),
-            *order_findings(table),
-            distance_finding(scores),
-        ]
-        return Report(
-            findings,
-            tables=[Table("tokens", "Tokens; results.jsonl has their vectors", table, TOKENS)],
-            charts=[vector_chart(table), order_chart(table), distance_chart(scores)],
-            extra_html=views.tokens("Click a token", table.to_dict("records"), views.KEY),
-        )
+
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    if table.empty:
+        return Report()
+    settings = description["settings"]
+    model, position = settings["model"], settings["position"]
+    scores = {scheme: np.array(description["notes"][scheme]) for scheme in COMPARED}
+    findings = [
+        f"{len(settings['text_read']):,} characters become {len(table):,} tokens "
+        f"of {settings['tokenizer']}; "
+        f"each ID picks a row of {len(table.embedding[0]):,} numbers from {model['name']}'s "
+        f"{'trained' if settings['weights'] else 'random'} embedding.",
+        *given.remarks(settings["text"]),
+        views.scheme_note(position, model["position"]),
+        *order_findings(table),
+        distance_finding(scores),
+    ]
+    return Report(
+        findings,
+        tables=[Table("tokens", "Tokens; results.jsonl has their vectors", table, TOKENS)],
+        charts=[vector_chart(table), order_chart(table), distance_chart(scores)],
+        extra_html=views.tokens("Click a token", table.to_dict("records"), views.KEY),
+    )
 
 
 def order_findings(table: "pd.DataFrame") -> Iterator[str]:
@@ -190,3 +183,14 @@ def distance_chart(scores: dict[str, np.ndarray]) -> Chart:
         "The last token's query against the first token's key, in the first head, placed at four starts."
     )
     return Chart("distance", caption, figure, private=True)
+
+
+EXPERIMENT = Experiment(
+    points=points,
+    measure=measure,
+    report=report,
+    settings=EmbeddingSettings,
+    keys=("token_index",),
+    columns=tuple(TOKENS),
+    public_settings=("position", "seed"),
+)

@@ -4,37 +4,29 @@ import dataclasses
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from omegaconf import DictConfig, OmegaConf
-
-from tokattn import configs
-from tokattn.errors import UserError
-from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.axes import Axes, AxisSettings
-from tokattn.experiments.runner.experiment import Experiment, Request
-from tokattn.experiments.runner.sweep import Sweep
-from tokattn.measure.point import Point, Row
-from tokattn.model.estimating import require_kv_heads_matter
+from tokattn.devices.device import Device
+from tokattn.measure.bench import Bench
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.point import Point
+from tokattn.measure.quantities import Row
+from tokattn.model.estimating import estimate_config
 from tokattn.model.source import Source
-from tokattn.report import figures
+from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report
+from tokattn.runner import axes, checks
+from tokattn.runner.executors import Executor
+from tokattn.runner.experiment import Experiment, Plan
+from tokattn.runner.request import Request
 from tokattn.theory.costs import MAX_CONTEXT
-from tokattn.theory.estimate import Estimate
 from tokattn.theory.hardware import Hardware
 from tokattn.units import human, human_bytes, human_seconds, is_missing
 
 if TYPE_CHECKING:
     import pandas as pd
 
-UNUSED_AXES = ("position", "decoding", "seed")
-NO_EFFECT = (
-    *(f"sweep.{axis}" for axis in UNUSED_AXES),
-    "model.rope_theta",
-    "model.rope_scaling",
-    "model.norm_eps",
-)
+NO_EFFECT = (*axes.NOT_OFFERED, "model.rope_theta", "model.rope_scaling", "model.norm_eps")
 # Named as in the sweeps, which have measured columns beside them.
 RENAMED = {"kv_bytes": "kv_predicted_bytes", "peak_bytes": "peak_predicted_bytes"}
 POINT: dict[str, Any] = {"linestyle": "", "markersize": 4, "alpha": 0.5}
@@ -60,69 +52,53 @@ TIME = {
 
 
 @dataclass
-class EstimateSettings(AxisSettings):
+class EstimateSettings(axes.AxisSettings):
     hardware: dict[str, Any]
 
 
-class Estimates(Experiment):
-    Settings = EstimateSettings
-    keys = Sweep.keys
-    columns = ("params", "active_params", *MEMORY, *TIME)
-    public_settings = ("sweep",)
-    public_columns = (*keys, "prefill_bound", "decode_bound")
+def points(request: Request, device: Device) -> Plan:
+    hardware = Hardware.of(request.settings.hardware)
+    base = Source(axes.base_model(request.settings.model).config)  # no weights are read, so they fix no shape
+    defaults: axes.Values = {"context": contexts(base.config.max_context), "dtype": [hardware.usual_dtype]}
+    return Plan(axes.product(request, base, axes.values_of(request, base), defaults, "cpu"))
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        if unused := [key for key in sorted(request.overridden) if key.startswith(NO_EFFECT)]:
-            raise UserError(f"{unused[0]} has no effect on {request.name}: leave it out")
-        self.hardware = Hardware.of(self.settings.hardware)
-        # The axes also read settings that this experiment does not offer. Those stay as a sweep has them.
-        usual: dict[Any, Any] = dict(cast(DictConfig, OmegaConf.load(configs.options("base")["sweep"])))
-        sweep = {"sweep": dict.fromkeys(UNUSED_AXES) | self.settings.sweep}
-        axes = Axes(request, SimpleNamespace(**usual | vars(self.settings) | sweep))
-        axes.base = Source(axes.base.config)  # no weights are read, so they fix no shape
-        lengths = contexts(axes.base.config.max_context)
-        points = axes.points("cpu", {"context": lengths, "dtype": [self.hardware.usual_dtype]})
-        if axes.is_chosen("kv_heads"):
-            require_kv_heads_matter([point.config for point in points])
-        self._variants = [variant for point in points for variant in point.config.attention]
-        self._rows = [self._row(point) for point in points]
 
-    def _row(self, point: Point) -> Row:
-        estimate = dataclasses.asdict(Estimate.of(point.config, self.hardware, point.context, point.batch))
-        return point.axes | {RENAMED.get(name, name): value for name, value in estimate.items()}
+def estimated(request: Request, plan: Plan, executor: Executor) -> Plan:
+    """The rows cost nothing to make, and a digest of them notices an edited config.json."""
+    hardware, plan = Hardware.of(request.settings.hardware), checks.inspected(request, plan, executor)
 
-    def identity(self) -> Row:
-        # The rows cost nothing to make, and they notice an edited config.json or variant.
-        return super().identity() | {"estimates": hashlib.sha256(repr(self._rows).encode()).hexdigest()[:12]}
-
-    def notes(self) -> Row:
-        return {"variants": list(dict.fromkeys(map(repr, self._variants)))}
-
-    def count(self) -> int:
-        return len(self._rows)
-
-    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
-        return iter(self._rows)
-
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        parts, first = summary.series(table, "context"), table.iloc[0]
-        subject = f"{first.model} on one {first.hardware}"
-        return Report(
-            findings=[
-                *(summary.named(label, " ".join(findings(part))) for label, part in parts),
-                *dict.fromkeys(note for notes in table.notes for note in notes),
-                *limit(table),
-                *summary.variant_settings(description["notes"].get("variants", [])),
-                "Times are the roofline of the datasheet: a floor, which a real run exceeds.",
-            ],
-            tables=[
-                summary.table_of("memory", f"Memory of {subject}, by formula", table, MEMORY),
-                summary.table_of("time", f"Least times of {subject}, by formula", table, TIME),
-            ],
-            charts=[chart(parts, subject, first.device_memory_bytes)],
+    def with_row(point: ModelPoint) -> Point:
+        cost = dataclasses.asdict(estimate_config(point.config, hardware, point.context, point.batch))
+        return Point(
+            axes=point.axes, inputs={RENAMED.get(name, name): cost[name] for name in cost} | point.axes
         )
+
+    costed, variants = list(map(with_row, plan.points)), list(plan.resolved["variants"])
+    digest = hashlib.sha256(repr([point.inputs for point in costed]).encode()).hexdigest()[:12]
+    return Plan(costed, plan.resolved | {"estimates": digest}, notes=lambda: {"variants": variants})
+
+
+def measure(point: Point, bench: Bench) -> Iterator[Row]:
+    yield point.inputs
+
+
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    parts, first = summary.series(table, "context"), table.iloc[0]
+    subject = f"{first.model} on one {first.hardware}"
+    return Report(
+        findings=[
+            *(summary.named(label, " ".join(findings(part))) for label, part in parts),
+            *dict.fromkeys(note for notes in table.notes for note in notes),
+            *limit(table),
+            *summary.variant_settings(description["notes"].get("variants", [])),
+            "Times are the roofline of the datasheet: a floor, which a real run exceeds.",
+        ],
+        tables=[
+            summary.table_of("memory", f"Memory of {subject}, by formula", table, MEMORY),
+            summary.table_of("time", f"Least times of {subject}, by formula", table, TIME),
+        ],
+        charts=[chart(parts, subject, first.device_memory_bytes)],
+    )
 
 
 def contexts(model_limit: int | None) -> list[int]:
@@ -191,3 +167,17 @@ def chart(parts: figures.Series, subject: str, memory_bytes: float) -> Chart:
     figure.suptitle(figures.literal(subject), fontsize=11)
     figures.legend(figure, [label for label, _ in parts], predicted="formula")
     return Chart("estimate", f"{subject}, by formula. Nothing here was measured.", figure)
+
+
+EXPERIMENT = Experiment(
+    points=points,
+    check=estimated,
+    measure=measure,
+    report=report,
+    settings=EstimateSettings,
+    unused=NO_EFFECT,
+    keys=axes.KEYS,
+    columns=("params", "active_params", *MEMORY, *TIME),
+    public_settings=("sweep",),
+    public_columns=(*axes.KEYS, "prefill_bound", "decode_bound"),
+)

@@ -1,17 +1,21 @@
 """The table in Hugging Face's "Optimizing LLMs for speed and memory", checked three ways."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.sweep import TIMED_ONLY, Sweep, SweepSettings
+from tokattn.devices.device import Device
+from tokattn.errors import Failure
 from tokattn.measure import predictions
-from tokattn.measure.point import Conditions, Point, Row
-from tokattn.measure.worker import Failure, Job
-from tokattn.report import figures
+from tokattn.measure.bench import Bench
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.quantities import Row
+from tokattn.measure.stages import AttentionAlone
+from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report
+from tokattn.runner import axes, sweep
+from tokattn.runner.experiment import Plan
+from tokattn.runner.request import Request
 from tokattn.units import human, human_bytes, rounded
 
 if TYPE_CHECKING:
@@ -31,11 +35,11 @@ HEADERS = {
 
 
 @dataclass
-class MemoryTableSettings(SweepSettings):
+class MemoryTableSettings(sweep.SweepSettings):
     max_measured_flops: float | None
 
 
-def published_bytes(point: Point) -> int | None:
+def published_bytes(point: ModelPoint) -> int | None:
     config = point.config
     same_case = (config.heads, config.item_bytes, point.batch) == (40, 2, 1) and config.kernel in (
         "naive",
@@ -44,41 +48,34 @@ def published_bytes(point: Point) -> int | None:
     return PUBLISHED_BYTES.get(point.context) if same_case else None
 
 
-def measure(point: Point, conditions: Conditions, max_flops: float) -> Iterator[Row]:
-    from tokattn.measure.stages import AttentionAlone
+def points(request: Request, device: Device) -> Plan:
+    plan = sweep.plan(
+        request, device, axes.base_model(request.settings.model), timed=False, needs_weights=False
+    )
+    limit = request.settings.max_measured_flops
+    return sweep.with_inputs(plan, MEASURED_FLOPS[device.platform] if limit is None else limit)
 
-    row = predictions.attention_columns(point)
+
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    row, most_flops = predictions.attention_columns(point), point.inputs
     yield row | {"published_bytes": published_bytes(point), "heads": point.config.heads}
-    alone = AttentionAlone(point)
+    alone = AttentionAlone(point, bench)
     yield alone.columns
-    conditions.require_room(alone.peak_bytes)
-    if (flops := row["attention_flops"] or 0) > max_flops:
+    bench.require_room(alone.peak_bytes)
+    if (flops := row["attention_flops"] or 0) > most_flops:
         raise Failure("skipped", f"it fits, but {human('_flops', flops)} is over max_measured_flops")
-    yield alone.run(budget=None)
+    yield alone.size()
 
 
-class MemoryTable(Sweep):
-    Settings = MemoryTableSettings
-    columns = tuple(name for name in HEADERS if name != "binary")
-    without = ("cache_dtype", *TIMED_ONLY)
-    needs_weights = False
-
-    def job(self, point: Point, conditions: Conditions) -> Job:
-        limit = self.settings.max_measured_flops
-        return functools.partial(
-            measure, point, conditions, MEASURED_FLOPS[self.device.platform] if limit is None else limit
-        )
-
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        shown = table.assign(binary=table.scores_predicted_bytes.map(binary_units, na_action="ignore"))
-        return Report(
-            findings=[*against_published(table), *against_compiler(table)],
-            tables=[
-                summary.table_of("memory_table", "One layer's attention (1 GB is 10^9 bytes)", shown, HEADERS)
-            ],
-            charts=[chart(table)],
-        )
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    shown = table.assign(binary=table.scores_predicted_bytes.map(binary_units, na_action="ignore"))
+    return Report(
+        findings=[*against_published(table), *against_compiler(table)],
+        tables=[
+            summary.table_of("memory_table", "One layer's attention (1 GB is 10^9 bytes)", shown, HEADERS)
+        ],
+        charts=[chart(table)],
+    )
 
 
 def binary_units(count: float) -> str:
@@ -135,3 +132,13 @@ def chart(table: "pd.DataFrame") -> Chart:
     return Chart(
         "memory_table", "The formula counts scores alone; compiled and measured add the output.", figure
     )
+
+
+EXPERIMENT = sweep.Sweep(
+    points=points,
+    measure=measure,
+    report=report,
+    settings=MemoryTableSettings,
+    columns=tuple(name for name in HEADERS if name != "binary"),
+    unused=("cache_dtype", *sweep.TIMED_ONLY),
+)

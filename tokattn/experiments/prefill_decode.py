@@ -6,13 +6,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tokattn.devices.device import Device
 from tokattn.errors import UserError
-from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.rounds import Timed
-from tokattn.experiments.runner.sweep import SweepSettings
-from tokattn.measure.point import Conditions, Point, Row
-from tokattn.report import figures
+from tokattn.measure.bench import Bench
+from tokattn.measure.capacity import with_longest_context
+from tokattn.measure.inference import inference
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.quantities import Row
+from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report
+from tokattn.runner import axes, sweep
+from tokattn.runner.experiment import Plan
+from tokattn.runner.request import Request
 from tokattn.theory import costs
 from tokattn.units import human
 
@@ -33,15 +38,16 @@ HEADERS = {
 
 
 @dataclass
-class PrefillDecodeSettings(SweepSettings):
+class PrefillDecodeSettings(sweep.SweepSettings):
     hourly_price_usd: float
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not 0 < self.hourly_price_usd < float("inf"):
             raise UserError(f"hourly_price_usd={self.hourly_price_usd} must be above 0")
 
 
-def compute_bound_batch(point: Point, flops_per_byte: float) -> int | None:
+def compute_bound_batch(point: ModelPoint, flops_per_byte: float) -> int | None:
     """The smallest batch at which a cached step's FLOPs take longer than its bytes. None if there is none."""
 
     def waits_for_memory(batch: int) -> bool:
@@ -53,47 +59,42 @@ def compute_bound_batch(point: Point, flops_per_byte: float) -> int | None:
     return last + 1 if last < LARGEST_BATCH else None
 
 
-class PrefillDecode(Timed):
-    Settings = PrefillDecodeSettings
-    columns = (*HEADERS, "compute_bound_batch", "decode_flops")
-    without = ("mesh",)
-    public_settings = (*Timed.public_settings, "hourly_price_usd")
+def points(request: Request, device: Device) -> Plan:
+    contexts = [64, 256] if device.platform == "cpu" else [256, 1024]
+    plan = sweep.plan(request, device, axes.base_model(request.settings.model), context=contexts)
+    return sweep.with_inputs(plan, request.settings.hourly_price_usd)
 
-    def contexts(self, platform: str) -> list[int]:
-        return [64, 256] if platform == "cpu" else [256, 1024]
 
-    @staticmethod
-    def measure(point: Point, conditions: Conditions) -> Iterator[Row]:
-        from tokattn.measure.inference import inference
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    return with_longest_context(point, bench, priced(point, bench))
 
-        return inference(point, conditions, attention=False)
 
-    def finished(self, point: Point, row: Row) -> Row:
-        input_s, output_s = row["prefill_s"] / point.context, row["decode_per_token_s"]
-        million_usd_per_s = 1e6 / point.batch * self.settings.hourly_price_usd / 3600
-        return {
-            "output_to_input_ratio": output_s / input_s,
-            "million_input_tokens_usd": input_s * million_usd_per_s,
-            "million_output_tokens_usd": output_s * million_usd_per_s,
-            "compute_bound_batch": compute_bound_batch(
-                point, row["ceiling_flops_per_s"] / row["ceiling_bytes_per_s"]
-            ),
-        }
+def priced(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    row = yield from inference(point, bench, attention=False)
+    input_s, output_s = row["prefill"].seconds / point.context, row["decode_per_token"].seconds
+    hourly_price_usd, flops_per_byte = point.inputs, row["ceiling_flops_per_s"] / row["ceiling_bytes_per_s"]
+    million_usd_per_s = 1e6 / point.batch * hourly_price_usd / 3600
+    yield {
+        "output_to_input_ratio": output_s / input_s,
+        "million_input_tokens_usd": input_s * million_usd_per_s,
+        "million_output_tokens_usd": output_s * million_usd_per_s,
+        "compute_bound_batch": compute_bound_batch(point, flops_per_byte) if point.cached else None,
+    }
 
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        price = human("_usd", description["settings"]["hourly_price_usd"])
-        timed = table.dropna(subset="output_to_input_ratio")
-        parts = summary.series(timed, "batch") if len(timed) else []
-        return Report(
-            [
-                *(summary.named(label, " ".join(findings(part))) for label, part in parts),
-                *roofline_agreement(timed),
-                *summary.caveats(table),
-            ],
-            [summary.table_of("prefill_decode", f"Time, and cost at {price} an hour", table, HEADERS)],
-            [chart(timed, parts)] if parts else [],
-        )
+
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    price = human("_usd", description["settings"]["hourly_price_usd"])
+    timed = table.dropna(subset="output_to_input_ratio")
+    parts = summary.series(timed, "batch") if len(timed) else []
+    return Report(
+        [
+            *(summary.named(label, " ".join(findings(part))) for label, part in parts),
+            *roofline_agreement(timed),
+            *summary.caveats(table),
+        ],
+        [summary.table_of("prefill_decode", f"Time, and cost at {price} an hour", table, HEADERS)],
+        [chart(timed, parts)] if parts else [],
+    )
 
 
 def findings(part: "pd.DataFrame") -> Iterator[str]:
@@ -147,3 +148,14 @@ def chart(timed: "pd.DataFrame", parts: figures.Series) -> Chart:
         figure, [label for label, _ in parts], predicted="ceiling", compiled="prefill", measured="decode"
     )
     return Chart("prefill_decode", "Batching moves decoding to the right, towards prefill.", figure)
+
+
+EXPERIMENT = sweep.Sweep(
+    points=points,
+    measure=measure,
+    report=report,
+    settings=PrefillDecodeSettings,
+    columns=(*HEADERS, "compute_bound_batch", "decode_flops"),
+    unused=("mesh",),
+    public_settings=(*sweep.PUBLIC_SETTINGS, "hourly_price_usd"),
+)

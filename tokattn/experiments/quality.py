@@ -1,22 +1,26 @@
 """What a cheaper variant forgets: each is trained on the same budget, and set against its cost."""
 
-import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tokattn.attention.mask_variant import MaskVariant
-from tokattn.experiments.runner import summary
-from tokattn.experiments.runner.sweep import INFERENCE_ONLY
-from tokattn.experiments.runner.trained import Trained
-from tokattn.measure import predictions
-from tokattn.measure.point import Conditions, Point, Row
-from tokattn.measure.worker import Job
+from tokattn.devices.device import Device
+from tokattn.measure import predictions, stages
+from tokattn.measure.bench import Bench
+from tokattn.measure.capacity import with_longest_context
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.quantities import Row
+from tokattn.measure.training import trainer
 from tokattn.model.data import Recall
 from tokattn.model.recipe import Recipe
-from tokattn.report import figures
+from tokattn.model.training import HELD_OUT_SEED, score
+from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report, Table
+from tokattn.runner import sweep, trained
+from tokattn.runner.experiment import Plan
+from tokattn.runner.request import Request
 from tokattn.theory.config import ModelConfig
 from tokattn.units import human_bytes, is_missing
 
@@ -39,13 +43,12 @@ def reach(config: ModelConfig) -> int | None:
     return sum(windows) - len(windows) if len(windows) == config.layers else None
 
 
-def measure(point: Point, conditions: Conditions, task: Recall, recipe: Recipe) -> Iterator[Row]:
-    from tokattn.measure import stages
-    from tokattn.measure.training import trainer
-    from tokattn.model.training import HELD_OUT_SEED, as_model, score
+def points(request: Request, device: Device) -> Plan:
+    return trained.plan(request, device, timed=True)
 
-    row = predictions.model_columns(point, conditions.device.memory_bytes)
-    run = trainer(point, conditions, task, recipe)
+
+def recall(point: ModelPoint, bench: Bench, task: Recall, recipe: Recipe) -> Row:
+    run = trainer(point, bench, task, recipe)
     run.train_to(recipe.steps)
     random = np.random.default_rng(HELD_OUT_SEED)
     tests = [task.with_distances(random, point.batch, point.context) for _ in range(recipe.eval_batches)]
@@ -56,7 +59,7 @@ def measure(point: Point, conditions: Conditions, task: Recall, recipe: Recipe) 
         return float(hits[chosen].mean()) if chosen.any() else None
 
     bins = distances * DISTANCE_BINS // point.context
-    row |= {
+    row: Row = {
         "recall_share": float(hits.mean()),
         "chance_share": 1 / task.values,
         "recall_by_distance_share": [share(bins == index) for index in range(DISTANCE_BINS)],
@@ -64,39 +67,40 @@ def measure(point: Point, conditions: Conditions, task: Recall, recipe: Recipe) 
     if (limit := reach(point.config)) is not None:
         row |= {"reach_tokens": limit, "within_reach_share": share(distances <= limit)}
         row["beyond_reach_share"] = share(distances > limit)
-    model = as_model(run.state.weights)
-    sizes, logits, cache = stages.Prefill(point).fill(model)
-    times = stages.Decode(point, conditions.new_tokens).time(model, logits, cache, conditions.budget)
-    yield row | sizes | times
+    return row
 
 
-class Quality(Trained):
-    columns = (*RECALL, *COSTS, "reach_tokens")
-    without = ("data", "tokenizer", "cache_dtype", *INFERENCE_ONLY, "train.eval_every")
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    return with_longest_context(point, bench, recall_and_cost(point, bench))
 
-    def parts(self, point: Point) -> list[Row]:
-        return [{}]
 
-    def job(self, point: Point, conditions: Conditions) -> Job:
-        return functools.partial(measure, point, conditions, Recall(), self.settings.train)
+def recall_and_cost(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    if bench.first:
+        yield predictions.model_columns(point)
+        yield recall(point, bench, Recall(), point.inputs.recipe)
+    # Costs depend on the weights' shapes alone, so the trained ones need not be kept for later rounds.
+    model, prefill = stages.weights(point, bench), stages.Prefill(point, bench)
+    if bench.first:
+        yield prefill.size(model)[0]
+    yield {"decode_per_token": stages.Decode(point, bench).time(model, prefill.bind(model)())}
 
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        import pandas as pd
 
-        scored = table.dropna(subset="recall_share")
-        if scored.empty:
-            return Report()
-        parts = summary.series(scored, "seed")
-        means = pd.DataFrame([over_seeds(label or part.attention.iloc[0], part) for label, part in parts])
-        headers = {"variant": "variant", "params": "parameters", **COSTS, "recall_share": "recall"}
-        headers |= {"lowest_share": "lowest seed", "highest_share": "highest seed", **RECALL}
-        title = f"Means over {scored.seed.nunique()} seeds; chance is {scored.chance_share.iloc[0]:.1%}"
-        return Report(
-            [*findings(means), *summary.caveats(table)],
-            [Table("quality", title, means, headers)],
-            [chart(means, parts)],
-        )
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    import pandas as pd
+
+    scored = table.dropna(subset="recall_share")
+    if scored.empty:
+        return Report()
+    parts = summary.series(scored, "seed")
+    means = pd.DataFrame([over_seeds(label or part.attention.iloc[0], part) for label, part in parts])
+    headers = {"variant": "variant", "params": "parameters", **COSTS, "recall_share": "recall"}
+    headers |= {"lowest_share": "lowest seed", "highest_share": "highest seed", **RECALL}
+    title = f"Means over {scored.seed.nunique()} seeds; chance is {scored.chance_share.iloc[0]:.1%}"
+    return Report(
+        [*findings(means), *summary.caveats(table)],
+        [Table("quality", title, means, headers)],
+        [chart(means, parts)],
+    )
 
 
 def over_seeds(label: str, part: "pd.DataFrame") -> Row:
@@ -147,3 +151,14 @@ def chart(means: "pd.DataFrame", parts: figures.Series) -> Chart:
     axes[0].set_ylabel("recall", fontsize=9)
     figures.legend(figure, list(means.variant), predicted="Pareto front")
     return Chart("quality", "Recall against cost, and against distance. Bars span the seeds.", figure)
+
+
+EXPERIMENT = sweep.Sweep(
+    points=points,
+    measure=measure,
+    report=report,
+    settings=trained.TrainedSettings,
+    columns=(*RECALL, *COSTS, "reach_tokens"),
+    unused=("data", "tokenizer", "cache_dtype", *sweep.INFERENCE_ONLY, "train.eval_every"),
+    public_settings=trained.PUBLIC_SETTINGS,
+)

@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tokattn.devices.device import Device
 from tokattn.errors import UserError
-from tokattn.experiments.runner.experiment import Experiment, Request, Settings
+from tokattn.measure.bench import Bench
+from tokattn.measure.point import Point
+from tokattn.measure.quantities import Row
 from tokattn.report import figures
 from tokattn.report.content import Chart, Report, Table
-from tokattn.report.record import Row
+from tokattn.runner import axes
+from tokattn.runner.experiment import Experiment, Plan
+from tokattn.runner.request import Request, Settings
 from tokattn.theory import costs
+from tokattn.theory.config import ModelConfig
 from tokattn.tokens import languages
 from tokattn.tokens.corpus import CREDITS, corpus_files
 from tokattn.tokens.text import digest
@@ -47,84 +53,75 @@ def public_labels(settings: Row) -> tuple[str, ...]:
     return language + (("tokenizer", "gain_over") if set(settings["tokenizers"]) <= set(built_in()) else ())
 
 
-class Tokenizers(Experiment):
-    Settings = TokenizersSettings
-    keys = ("language", "tokenizer")
-    columns = ("tokens", "lines", "words", "characters", *COUNTS, "round_trip_share", *COSTS)
-    public_settings = ("input_per_million_usd", "dtype")
+def points(request: Request, device: Device) -> Plan:
+    settings = request.settings
+    named = settings.tokenizers
+    names = languages.checked_names([named] if isinstance(named, str) else named)
+    if not 0 <= settings.input_per_million_usd < math.inf:
+        raise UserError(f"input_per_million_usd={settings.input_per_million_usd} must be 0 or more")
+    files = corpus_files(settings.corpus)
+    english = languages.english_of(files, settings.english)
+    config = axes.base_model(settings.model).changed(dtype=settings.dtype).config
+    local = {name: local_file(name) for name in names}
+    resolved = {
+        "tokenizers": names,
+        "english": english,
+        "model": {"name": config.name, "shape": repr(config)},
+        "corpus_sha256": {language: digest(path) for language, path in files.items()},
+        "tokenizer_sha256": {name: digest(path) for name, path in local.items() if path and path.is_file()},
+    }
+    # Ratios need the other rows' counts, so a run is one point, which is counted whole or not at all.
+    parts = [{"language": language, "tokenizer": name} for name in names for language in files]
+    point = Point(
+        axes={}, inputs=(files, names, english, config, settings.input_per_million_usd), parts=parts
+    )
+    return Plan([point], resolved, public_columns=public_labels(vars(settings) | resolved))
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        settings = self.settings
-        named = settings.tokenizers
-        settings.tokenizers = languages.checked_names([named] if isinstance(named, str) else named)
-        if not 0 <= settings.input_per_million_usd < math.inf:
-            raise UserError(f"input_per_million_usd={settings.input_per_million_usd} must be 0 or more")
-        self.files = corpus_files(settings.corpus)
-        self.english = languages.english_of(self.files, settings.english)
-        self.public_columns = public_labels(vars(settings))  # type: ignore[misc]
-        from tokattn.experiments.runner.axes import base_model  # it imports JAX, which the checks above spare
 
-        self.config = base_model(settings.model).changed(dtype=settings.dtype).config
+def measure(point: Point, bench: Bench) -> Iterator[Row]:
+    files, names, english, config, price = point.inputs
+    rows = list(languages.count_rows(files, names, english))
+    uncounted = {} if any(row["status"] == "ok" for row in rows) else {"status": "error"}
+    for row in rows:
+        yield row | (prompt_costs(config, row["tokens"], price) if row["status"] == "ok" else uncounted)
 
-    def identity(self) -> Row:
-        local = {name: local_file(name) for name in self.settings.tokenizers}
-        return super().identity() | {
-            "english": self.english,
-            "model": {"name": self.config.name, "shape": repr(self.config)},
-            "corpus_sha256": {language: digest(path) for language, path in self.files.items()},
-            "tokenizer_sha256": {
-                name: digest(path) for name, path in local.items() if path and path.is_file()
-            },
-        }
 
-    def count(self) -> int:
-        return len(self.files) * len(self.settings.tokenizers)
+def prompt_costs(config: ModelConfig, tokens: int, per_million_usd: float) -> Row:
+    """Of one language's whole text, as one prompt."""
+    flops, limit = costs.forward_flops(config, 0, tokens), config.max_context
+    return {
+        "input_usd": tokens * per_million_usd / 1e6,
+        "kv_predicted_bytes": costs.kv_bytes(config, tokens),
+        "attention_flops": flops.attention if flops else None,
+        "past_model_limit": bool(limit and tokens > limit),
+    }
 
-    def rows(self, done: set[tuple[Any, ...]]) -> Iterator[Row]:
-        # Ratios need the other rows' counts, so a run is counted whole or not at all.
-        if len(done) < self.count():
-            rows = list(languages.count_rows(self.files, self.settings.tokenizers, self.english))
-            uncounted = {} if any(row["status"] == "ok" for row in rows) else {"status": "error"}
-            for row in rows:
-                yield row | (self.costs(row["tokens"]) if row["status"] == "ok" else uncounted)
 
-    def costs(self, tokens: int) -> Row:
-        """Of one language's whole text, as one prompt."""
-        flops, limit = costs.forward_flops(self.config, 0, tokens), self.config.max_context
-        return {
-            "input_usd": tokens * self.settings.input_per_million_usd / 1e6,
-            "kv_predicted_bytes": costs.kv_bytes(self.config, tokens),
-            "attention_flops": flops.attention if flops else None,
-            "past_model_limit": bool(limit and tokens > limit),
-        }
+def derived(table: "pd.DataFrame") -> "pd.DataFrame":
+    """A resume may have counted a tokenizer that was missing when the next one's gain was stored."""
+    rows = list(languages.with_gains(table.to_dict("records")))
+    gains = {name: [row[name] for row in rows] for name in ("gain_ratio", "gain_over")}
+    return table.assign(**gains).astype({"gain_ratio": float})
 
-    @classmethod
-    def derived(cls, table: "pd.DataFrame") -> "pd.DataFrame":
-        """A resume may have counted a tokenizer that was missing when the next one's gain was stored."""
-        rows = list(languages.with_gains(table.to_dict("records")))
-        gains = {name: [row[name] for row in rows] for name in ("gain_ratio", "gain_over")}
-        return table.assign(**gains).astype({"gain_ratio": float})
 
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        settings, counted = description["settings"], table[table.status == "ok"]
-        if counted.empty:
-            return Report(["Nothing was counted: no tokenizer could be loaded."])
-        order = {language: place for place, language in enumerate(counted.language.unique())}
-        by_language = counted.sort_values("language", key=lambda names: names.map(order), kind="stable")
-        prompt = (
-            f"Each language's text as one prompt, at ${settings['input_per_million_usd']:g} a million "
-            f"tokens, on {settings['model']['name']} in {settings['dtype']} (by formula)"
-        )
-        return Report(
-            [*extremes(counted, settings["english"]), *caveats(counted, settings)],
-            tables=[
-                Table("tokens", "Tokens for the same content", by_language, NAMES | COUNTS),
-                Table("costs", prompt, by_language, NAMES | COSTS),
-            ],
-            charts=[chart(counted, settings)],
-        )
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    settings, counted = description["settings"], table[table.status == "ok"]
+    if counted.empty:
+        return Report(["Nothing was counted: no tokenizer could be loaded."])
+    order = {language: place for place, language in enumerate(counted.language.unique())}
+    by_language = counted.sort_values("language", key=lambda names: names.map(order), kind="stable")
+    prompt = (
+        f"Each language's text as one prompt, at ${settings['input_per_million_usd']:g} a million "
+        f"tokens, on {settings['model']['name']} in {settings['dtype']} (by formula)"
+    )
+    return Report(
+        [*extremes(counted, settings["english"]), *caveats(counted, settings)],
+        tables=[
+            Table("tokens", "Tokens for the same content", by_language, NAMES | COUNTS),
+            Table("costs", prompt, by_language, NAMES | COSTS),
+        ],
+        charts=[chart(counted, settings)],
+    )
 
 
 def extremes(counted: "pd.DataFrame", english: str | None) -> Iterator[str]:
@@ -186,3 +183,15 @@ def chart(counted: "pd.DataFrame", settings: Row) -> Chart:
     figures.legend(figure, names)
     private = not {"language", "tokenizer"} <= set(public_labels(settings))
     return Chart("languages", "The same content in each language, under each tokenizer.", figure, private)
+
+
+EXPERIMENT = Experiment(
+    points=points,
+    measure=measure,
+    derived=derived,
+    report=report,
+    settings=TokenizersSettings,
+    keys=("language", "tokenizer"),
+    columns=("tokens", "lines", "words", "characters", *COUNTS, "round_trip_share", *COSTS),
+    public_settings=("input_per_million_usd", "dtype"),
+)

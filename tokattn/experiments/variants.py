@@ -1,18 +1,23 @@
 """The context sweep across attention variants, set against full attention, with a picture of each mask."""
 
-from collections.abc import Iterator
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tokattn.attention import picture
 from tokattn.attention.mask_variant import MaskVariant
-from tokattn.experiments.compare import ratio
-from tokattn.experiments.context_sweep import ContextSweep
-from tokattn.experiments.runner import summary
-from tokattn.measure.point import Row
-from tokattn.report import figures
+from tokattn.devices.device import Device
+from tokattn.experiments import context_sweep
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.quantities import Interval, Row
+from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report, Table
+from tokattn.runner import axes, sweep
+from tokattn.runner.experiment import Plan
+from tokattn.runner.request import Request
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,47 +32,48 @@ COMPARED = {
 }
 
 
-class Variants(ContextSweep):
-    def contexts(self, platform: str) -> list[int]:
-        return super().contexts(platform)[-4:]
+def points(request: Request, device: Device) -> Plan:
+    base = axes.base_model(request.settings.model)
+    plan = sweep.plan(request, device, base, context=sweep.default_contexts(base.config, device)[-4:])
+    return dataclasses.replace(plan, notes=functools.partial(pictures, plan.points))
 
-    def notes(self) -> Row:
-        length = min(max(point.context for point in self.points), PICTURED_TOKENS)
-        masks = [variant for variant in self.variants() if isinstance(variant, MaskVariant)]
-        levels = {
-            repr(one): np.ceil(255 * self.ask(picture.density, one, length)).astype(np.uint8) for one in masks
-        }
-        return {
-            "mask_tokens": length,
-            "masks": {name: pixels.tobytes().hex() for name, pixels in levels.items()},
-        }
 
-    @classmethod
-    def report(cls, table: "pd.DataFrame", description: Row) -> Report:
-        report, notes = super().report(table, description), description["notes"]
-        report.findings = [
-            *findings(table),
-            *summary.variant_settings(description["settings"]["variants"]),
-            *summary.kv_agreement(table),
-            *summary.caveats(table),
-        ]
-        report.tables[:0] = against_full_table(table)
-        if masks := notes["masks"]:
-            figure, axes = figures.panels(len(masks), columns=4)
-            figure.set_figheight(1.1 * figure.get_figheight())  # square panels crowd their titles
-            for ax, (name, levels) in zip(axes, masks.items(), strict=True):
-                pixels = np.frombuffer(bytes.fromhex(levels), np.uint8) / 255
-                picture.draw(ax, pixels.reshape(round(pixels.size**0.5), -1), notes["mask_tokens"], name)
-            report.charts.append(Chart("masks", "The keys that each query sees.", figure))
-        return report
+def pictures(planned: Sequence[ModelPoint]) -> Row:
+    length = min(max(point.context for point in planned), PICTURED_TOKENS)
+    masks = {repr(one): one for point in planned for one in point.pattern if isinstance(one, MaskVariant)}
+    levels = {name: np.ceil(255 * picture.density(mask, length)) for name, mask in masks.items()}
+    return {
+        "mask_tokens": length,
+        "masks": {name: pixels.astype(np.uint8).tobytes().hex() for name, pixels in levels.items()},
+    }
+
+
+def report(table: "pd.DataFrame", description: Row) -> Report:
+    report, notes = context_sweep.report(table, description), description["notes"]
+    report.findings = [
+        *findings(table),
+        *summary.variant_settings(description["settings"]["variants"]),
+        *summary.kv_agreement(table),
+        *summary.caveats(table),
+    ]
+    report.tables[:0] = against_full_table(table)
+    if masks := notes["masks"]:
+        figure, axes = figures.panels(len(masks), columns=4)
+        figure.set_figheight(1.1 * figure.get_figheight())  # square panels crowd their titles
+        for ax, (name, levels) in zip(axes, masks.items(), strict=True):
+            pixels = np.frombuffer(bytes.fromhex(levels), np.uint8) / 255
+            picture.draw(ax, pixels.reshape(round(pixels.size**0.5), -1), notes["mask_tokens"], name)
+        report.charts.append(Chart("masks", "The keys that each query sees.", figure))
+    return report
 
 
 def full_beside(table: "pd.DataFrame", row: "pd.Series") -> "pd.Series | None":
     """The row of full attention that differs in nothing else: by the same kernel, or else by the fastest."""
-    others = [axis for axis in Variants.keys if axis not in ("attention", "window", "kernel", "cache_dtype")]
-    full = table[(table.attention == "full") & (table[others] == row[others]).all(axis=1)]
+    full = summary.partners(
+        table[table.attention == "full"], row, "attention", "window", "kernel", "cache_dtype"
+    )
     full = full.dropna(subset="prefill_s")
-    if row.kernel != "own":  # which may keep a dtype of its own, too
+    if row.kernel != "own" and row.decoding != "naive":  # a layer of its own may keep a dtype of its own
         full = full[full.cache_dtype == row.cache_dtype]
     full = full.assign(narrowed=full.cache_dtype != row["dtype"], other=full.kernel != row.kernel)
     return full.sort_values(["narrowed", "other", "prefill_s"]).iloc[0] if len(full) else None
@@ -82,10 +88,7 @@ def against_full_table(table: "pd.DataFrame") -> list[Table]:
     import pandas as pd
 
     rows = [
-        {
-            **row,
-            **{f"{column}_ratio": ratio(column, row, full).get("to_baseline_ratio") for column in COMPARED},
-        }
+        {**row, **{f"{column}_ratio": found.middle for column, found in ratios(row, full).items()}}
         for _, part in summary.series(table, "context")
         for _, row in longest(part).iterrows()
         if (full := full_beside(table, row)) is not None
@@ -109,8 +112,14 @@ def findings(table: "pd.DataFrame") -> Iterator[str]:
                 yield summary.named(label, " ".join(sentences))
 
 
+def ratios(row: "pd.Series", full: "pd.Series") -> dict[str, Interval]:
+    return {column: found for column in COMPARED if (found := summary.ratio(column, row, full))}
+
+
 def shares(row: "pd.Series", full: "pd.Series") -> Iterator[str]:
-    for column, name in COMPARED.items():
-        if "to_baseline_ratio" in (found := ratio(column, row, full)):
-            unclear = "low_ratio" in found and found["low_ratio"] <= 1 <= found["high_ratio"]
-            yield f"{name} {found['to_baseline_ratio']:.2g}×" + " (within the spread)" * bool(unclear)
+    for column, found in ratios(row, full).items():
+        unclear = found.low < 1 < found.high
+        yield f"{COMPARED[column]} {found.middle:.2g}×" + (" (within the spread)" if unclear else "")
+
+
+EXPERIMENT = dataclasses.replace(context_sweep.EXPERIMENT, points=points, report=report)

@@ -1,16 +1,17 @@
 """The order in which a point goes through its stages."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 import jax
 
 from tokattn.devices import memory
 from tokattn.errors import Unsupported
-from tokattn.measure import predictions
-from tokattn.measure.device import measure_ceilings
-from tokattn.measure.point import Conditions, Point, Row
-from tokattn.measure.stages import AttentionAlone, Decode, Prefill, compiled, weights
+from tokattn.measure import ceilings, predictions, utilisation
+from tokattn.measure.bench import Bench
+from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.quantities import Row, Size
+from tokattn.measure.stages import AttentionAlone, Decode, Prefill, weights
 from tokattn.model.transformer import Transformer
 
 
@@ -19,59 +20,67 @@ def save_trace(folder: Path, model: Transformer, prefill: Prefill, decoding: Dec
     fill = prefill.bind(model)
     with jax.profiler.trace(folder, create_perfetto_trace=True):
         with jax.profiler.TraceAnnotation("prefill"):
-            logits, cache = jax.block_until_ready(fill())
+            prefilled = jax.block_until_ready(fill())
         with jax.profiler.TraceAnnotation("decode"):
-            jax.block_until_ready(decoding.bind(model, logits, cache)())
+            jax.block_until_ready(decoding.bind(model, prefilled)())
 
 
 def sizes(model: Transformer, prefill: Prefill, decoding: Decode, devices: int) -> Row:
-    row, _, cache = prefill.fill(model)
+    row, (_, cache) = prefill.size(model)
     if devices == 1:
         return row
     return row | {
         "devices": devices,
         "weights_per_device_bytes": memory.buffer_bytes(model),
-        "kv_per_device_bytes": memory.buffer_bytes(cache.layers),
+        "kv_per_device_bytes": memory.buffer_bytes(cache and cache.layers),
         "prefill_communication_bytes": prefill.program.communication_bytes,
         "decode_communication_bytes": decoding.program.communication_bytes,
     }
 
 
-def inference(point: Point, conditions: Conditions, attention: bool = True) -> Iterator[Row]:
-    """Predicts, compiles, then measures, yielding columns as they become known."""
-    with conditions.mesh.entered():
-        spread = conditions.mesh.devices > 1
-        row = predictions.model_columns(point, conditions.device.memory_bytes)
-        if spread:  # the formulas for peaks, like attention alone and the ceilings, are those of one device
-            row |= {"peak_predicted_bytes": None, "longest_context_tokens": None}
-        else:
-            row |= predictions.attention_columns(point)
-        yield row
-        if conditions.mesh.sequence > 1 and point.axes["kernel"] == "own":
-            raise Unsupported(f"attention {point.axes['attention']} has no ring form for mesh.sequence")
-        alone = compiled(AttentionAlone, point) if attention and not spread else None
-        yield alone.columns if alone else {}
-        prefill = compiled(Prefill, point)
-        yield prefill.columns
-        conditions.require_room(prefill.program.peak_bytes)
-        decoding = compiled(Decode, point, conditions.new_tokens)
-        yield decoding.columns
-        conditions.require_room(decoding.program.peak_bytes)
+def formulas(point: ModelPoint) -> Row:
+    row = predictions.model_columns(point)
+    if point.mesh.devices > 1:  # the peak's formula, like attention alone and the ceilings, is of one device
+        return row | {"peak": Size("predicted", None)}
+    return row | predictions.attention_columns(point)
 
-        if alone:  # first, while an accelerator's high-water mark is still low
-            yield alone.run(conditions.budget)
-        model = weights(point)
-        if conditions.first:
-            yield sizes(model, prefill, decoding, conditions.mesh.devices)
-        times, logits, cache = prefill.time(model, conditions.budget)
-        yield times | decoding.time(model, logits, cache, conditions.budget)
-        del cache
-        if conditions.traces:
-            save_trace(conditions.traces, model, prefill, decoding)
-        if conditions.training:
+
+def inference(point: ModelPoint, bench: Bench, attention: bool = True) -> Generator[Row, None, Row]:
+    """Predicts, compiles, then measures, yielding columns as they become known. Returns the timed ones."""
+    with point.mesh.entered():
+        one_device = point.mesh.devices == 1
+        predicted = bench.keep(("formulas", point.shape_key), lambda: formulas(point))
+        yield predicted
+        if point.mesh.sequence > 1 and point.axes["kernel"] == "own":
+            raise Unsupported(f"attention {point.axes['attention']} has no ring form for mesh.sequence")
+        alone = AttentionAlone(point, bench) if attention and one_device else None
+        yield alone.columns if alone else {}
+        prefill = Prefill(point, bench)
+        yield prefill.columns
+        bench.require_room(prefill.program.peak_bytes)
+        decoding = Decode(point, bench)
+        yield decoding.columns
+        bench.require_room(decoding.program.peak_bytes)
+
+        if alone and bench.first:  # while an accelerator's high-water mark is still low
+            yield alone.size()
+        model = weights(point, bench)
+        if bench.first:
+            yield sizes(model, prefill, decoding, point.mesh.devices)
+        timed: Row = alone.time() if alone else {}
+        timed["prefill"], prefilled = prefill.time(model)
+        timed["decode_per_token"] = decoding.time(model, prefilled)
+        del prefilled
+        yield timed
+        if point.profile and bench.first:
+            save_trace(bench.folder / "traces" / point.label, model, prefill, decoding)
+        if point.training:
             from tokattn.measure.training import measure_step  # Optax is slow to import
 
-            yield from measure_step(point, conditions, model)
-        if conditions.probes and not spread:
-            room = conditions.device.memory_bytes - memory.buffer_bytes(model)
-            yield {"ceilings": measure_ceilings(conditions.device, point.config.dtype, room)}
+            yield from measure_step(point, bench, model)
+        if not one_device:
+            return timed
+        limits = ceilings.measure(bench, point.config.dtype, predicted["decode_traffic_bytes"])
+        shares = utilisation.columns(predicted, timed, limits, bench.device)
+        yield shares
+        return timed | shares

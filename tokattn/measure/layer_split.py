@@ -9,10 +9,12 @@ import jax
 from flax import nnx
 
 from tokattn.attention.dense import Dense
-from tokattn.measure import timing
-from tokattn.measure.point import Conditions, Point, Row
+from tokattn.measure.bench import Bench
+from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.program import Program
-from tokattn.measure.stages import AttentionAlone, compiled, random_inputs
+from tokattn.measure.quantities import Timing
+from tokattn.measure.stages import AttentionAlone, random_inputs
+from tokattn.measure.timing import Budget
 from tokattn.model.transformer import Block
 from tokattn.theory import costs
 
@@ -20,48 +22,40 @@ SEARCH_STEPS = 5
 LINEAR_FROM_TOKENS = 2048  # a CPU's matmuls are at full speed by then, so longer ones need not be timed
 
 
-@functools.lru_cache(maxsize=1)
-def _block(config: Any, variant: Any) -> Block:
-    return Block(config, variant, nnx.Rngs(0))
+def _apply_each(modules: list[Any], inputs: list[jax.Array]) -> list[jax.Array]:
+    return [module(x) for module, x in zip(modules, inputs, strict=True)]
 
 
-def _modules(point: Point, part: str) -> tuple[list[Any], list[jax.ShapeDtypeStruct]]:
-    """The MLP or the attention's matrices, and the shape of each one's input."""
-    block = _block(point.config, point.variant)
-    inside = jax.tree.leaves(block.attention, lambda module: isinstance(module, Dense))
-    matrices = [(module, module.weight.shape[1]) for module in inside if isinstance(module, Dense)]
-    parts = [(block.mlp, point.config.d_model)] if part == "mlp" else matrices
-    shapes = [(point.batch, point.context, width) for _, width in parts]
-    return [module for module, _ in parts], [
-        jax.ShapeDtypeStruct(shape, point.config.dtype) for shape in shapes
+def _time(point: ModelPoint, bench: Bench, name: str, modules: list[Any], widths: list[int]) -> Timing:
+    shapes = [
+        jax.ShapeDtypeStruct((point.batch, point.context, width), point.config.dtype) for width in widths
     ]
+    program = bench.keep((name, point.shape_key), lambda: Program(bench.device, _apply_each, modules, shapes))
+    bench.require_room(program.peak_bytes)
+    return bench.time(name, program.bind(modules, random_inputs(point, shapes)), program.has_run)
 
 
-def _program(point: Point, part: str) -> Program:
-    return Program(
-        lambda modules, xs: [m(x) for m, x in zip(modules, xs, strict=True)], *_modules(point, part)
-    )
-
-
-def attention_times(point: Point, conditions: Conditions) -> Row:
+def attention_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:
     """Empty for a variant that does not say what its attention alone is."""
-    alone = compiled(AttentionAlone, point)
-    conditions.require_room(alone.peak_bytes)
-    return alone.run(conditions.budget)
+    alone = AttentionAlone(point, bench)
+    bench.require_room(alone.peak_bytes)
+    return alone.time()
 
 
-def matrix_times(point: Point, conditions: Conditions) -> Row:
-    row: Row = {}
-    for part in ("projections", "mlp"):
-        modules, shapes = _modules(point, part)
-        if modules:
-            program = compiled(_program, point, part)
-            conditions.require_room(program.peak_bytes)
-            row |= program.time(part, program.bind(modules, random_inputs(point, shapes)), conditions.budget)
-    return row
+def matrix_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:
+    """The MLP, and the attention's matrices if they are tokattn's own `Dense`."""
+    block = bench.keep_last("block", point.model_key, lambda: Block(point.config, point.variant, nnx.Rngs(0)))
+    inside = jax.tree.leaves(block.attention, lambda module: isinstance(module, Dense))
+    matrices = [module for module in inside if isinstance(module, Dense)]
+    times = {}
+    if matrices:
+        widths = [matrix.weight.shape[1] for matrix in matrices]
+        times["projections"] = _time(point, bench, "projections", matrices, widths)
+    times["mlp"] = _time(point, bench, "mlp", [block.mlp], [point.config.d_model])
+    return times
 
 
-def predicted_takeover(point: Point) -> int | None:
+def predicted_takeover(point: ModelPoint) -> int | None:
     """The shortest prompt in which attention has more FLOPs than the projections and the MLP together."""
     config = dataclasses.replace(point.config, attention=(point.variant,))
 
@@ -74,19 +68,19 @@ def predicted_takeover(point: Point) -> int | None:
     return bound and costs.largest(is_minor, bound) + 1
 
 
-def measured_takeover(point: Point, conditions: Conditions, predicted: int) -> int | None:
+def measured_takeover(point: ModelPoint, bench: Bench, predicted: int) -> int | None:
     """Halves or doubles the length until attention's time passes the rest's, and interpolates between."""
-    quick = dataclasses.replace(conditions, budget=timing.Budget(conditions.budget.repeats, 0))
+    quick = dataclasses.replace(bench, budget=Budget(bench.budget.repeats, 0), earlier={})
 
     @functools.cache
     def matrices_s(context: int) -> float:
-        row = matrix_times(dataclasses.replace(point, context=context, batch=1), quick)
-        return row["projections_s"] + row["mlp_s"]
+        times = matrix_times(dataclasses.replace(point, context=context), quick)
+        return times["projections"].seconds + times["mlp"].seconds
 
     def log_ratio(context: int) -> float:
-        timed = min(context, LINEAR_FROM_TOKENS) if conditions.device.platform == "cpu" else context
-        row = attention_times(dataclasses.replace(point, context=context, batch=1), quick)
-        return math.log(row["attention_s"] / (matrices_s(timed) * context / timed))
+        timed = min(context, LINEAR_FROM_TOKENS) if bench.device.platform == "cpu" else context
+        attention = attention_times(dataclasses.replace(point, context=context), quick)["attention"]
+        return math.log(attention.seconds / (matrices_s(timed) * context / timed))
 
     context = max(predicted // 2, 1)
     ratio = log_ratio(context)

@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 
-from tokattn.measure import distributed, timing
+from tokattn.devices.device import Device
+from tokattn.devices.platform import tracing_for
+from tokattn.measure import distributed
 
 
 class Program:
-    _last_run = 0  # any other has cold caches and cold scratch
-
     def __init__(
         self,
+        device: Device,
         function: Callable[..., Any],
         *shapes: Any,
         carries: bool = False,
@@ -29,11 +30,9 @@ class Program:
 
         self._carries, self.has_run = carries, False
         start = time.perf_counter()
-        self._compiled = (
-            jax.jit(flat, donate_argnums=1, keep_unused=True, compiler_options=options)
-            .lower(*self._split(shapes))
-            .compile()
-        )
+        jitted = jax.jit(flat, donate_argnums=1, keep_unused=True, compiler_options=options)
+        with tracing_for(device.platform):
+            self._compiled = jitted.lower(*self._split(shapes)).compile()
         self.compile_s = time.perf_counter() - start
         sizes = self._compiled.memory_analysis()
         assert sizes is not None
@@ -56,12 +55,7 @@ class Program:
         def call() -> Any:
             nonlocal carried
             result, carried = self._compiled(fixed, carried)
-            self.has_run, Program._last_run = True, id(self)
+            self.has_run = True
             return result
 
         return call
-
-    def time(self, name: str, call: Callable[[], Any], budget: timing.Budget, per: int = 1) -> dict[str, Any]:
-        """The columns of a call that runs this program."""
-        warm = self.has_run and Program._last_run == id(self)
-        return timing.columns(name, timing.time_calls(call, budget, warmed=warm), per)

@@ -1,21 +1,21 @@
 """Wall-clock timing of device calls."""
 
 import math
+import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import numpy as np
+import psutil
 
 from tokattn.errors import UserError, require_count
-from tokattn.measure import processes
 
 SHORTEST_SAMPLE_S = 0.005  # quicker calls are queued several to a sample, or the timer would measure itself
+LONG_CALL_S = 0.1  # beside which cold caches are no more than noise
 STEADY_ERROR = 0.01  # standard error of the median, as a share of it
-CPU_DRIFT = 0.15  # see "Between runs" in docs/benchmarks.md
-NOISY_RATIO = 1.5  # of an interval's two ends
+NEW_PAGES_BYTES_PER_S = 5e7  # a call that took new memory at this rate spent a few percent of its time so
+MOST_WARM_UPS = 3
 
 
 @dataclass
@@ -23,7 +23,8 @@ class Budget:
     repeats: int = 3  # the fewest samples
     seconds: float = 1.0  # after which no more are started, steady or not
     rounds: int = 1  # over which a sweep spreads those seconds
-    drift: float | None = None  # what the error bars allow for changes slower than a run
+    threads: Any = None  # on a CPU: a number or "all"; None leaves it to the runner
+    drift: float | None = None  # a user's own allowance for changes slower than a run
 
     def __post_init__(self) -> None:
         require_count(**{"timing.repeats": self.repeats, "timing.rounds": self.rounds})
@@ -31,73 +32,51 @@ class Budget:
             raise UserError(f"timing.seconds={self.seconds} must be 0 or more")
         if not 0 <= (self.drift or 0) <= 1:
             raise UserError(f"timing.drift={self.drift} must be 0 to 1: write 10% as 0.1")
-
-    def drift_on(self, platform: str) -> float:
-        return self.drift if self.drift is not None else CPU_DRIFT if platform == "cpu" else 0
+        if self.threads not in (None, "all") and not (type(self.threads) is int and self.threads > 0):
+            raise UserError(f"timing.threads={self.threads} must be all, or a whole number above 0")
 
     def of_round(self, index: int) -> "Budget":
         """Each round takes a sample or more, and the first makes up the rest of the repeats."""
         return Budget(1 if index else max(1, self.repeats - self.rounds + 1), self.seconds / self.rounds)
 
 
-def _sample(call: Callable[[], Any], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls - 1):
-        call()
-    jax.block_until_ready(call())
-    # Processes that share a mesh must take equally many samples, so all go by the slowest clock.
-    return max(processes.exchange(time.perf_counter() - start)) / calls
-
-
 def _is_steady(samples: list[float]) -> bool:
-    return len(samples) >= 7 and 1.25 * np.std(samples) / len(samples) ** 0.5 < STEADY_ERROR * np.median(
-        samples
-    )
+    if len(samples) < 7:
+        return False
+    error = 1.25 * statistics.pstdev(samples) / len(samples) ** 0.5
+    return error < STEADY_ERROR * statistics.median(samples)
 
 
-def time_calls(call: Callable[[], Any], budget: Budget, warmed: bool = False) -> list[float]:
-    """Seconds for each sample of an already compiled call."""
-    if not warmed:
-        _sample(call, 1)
-    first = _sample(call, 1)
+def time_calls(
+    call: Callable[[], Any], budget: Budget, has_run: bool = False, largest: Callable[[float], float] = float
+) -> list[float]:
+    """Seconds for each sample of a compiled call.
+
+    Processes on one mesh must take equally many samples, so all go by the `largest` of their values.
+    """
+    import jax  # the experiments that time nothing are spared its import
+
+    process = psutil.Process()
+
+    def sample(calls: int = 1) -> float:
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            call()
+        jax.block_until_ready(call())
+        return largest(time.perf_counter() - start) / calls
+
+    for _ in range(MOST_WARM_UPS):
+        before = process.memory_info().rss
+        first = sample()
+        grew = largest(process.memory_info().rss - before) > NEW_PAGES_BYTES_PER_S * max(first, LONG_CALL_S)
+        if not grew:
+            break
+    if grew or not has_run or first < LONG_CALL_S:
+        first = sample()
     calls = math.ceil(SHORTEST_SAMPLE_S / first)
     samples = [first] if calls == 1 else []
     while len(samples) < budget.repeats or (
         calls * sum(samples) < budget.seconds and not _is_steady(samples)
     ):
-        samples.append(_sample(call, calls))
+        samples.append(sample(calls))
     return samples
-
-
-def columns(name: str, samples: list[float], per: int = 1) -> dict[str, Any]:
-    """The median, the 10th and 90th percentiles and the samples, each divided by `per`."""
-    scaled = [sample / per for sample in samples]
-    low, median, high = np.percentile(scaled, [10, 50, 90]).tolist()
-    return {f"{name}_s": median, f"{name}_low_s": low, f"{name}_high_s": high, f"{name}_samples_s": scaled}
-
-
-def names(row: Mapping[str, Any]) -> list[str]:
-    """What the row has timings of."""
-    return [column.removesuffix("_samples_s") for column in row if column.endswith("_samples_s")]
-
-
-def pooled(name: str, rounds: list[list[float]], drift: float = 0) -> dict[str, Any]:
-    """`columns` of all samples, widened to the 95% prediction interval of another run's median."""
-    row = columns(name, [sample for samples in rounds for sample in samples])
-    medians, count = [float(np.median(samples)) for samples in rounds], len(rounds)
-    seen = 0.0
-    if count > 1:
-        from scipy.special import stdtrit
-
-        # This run's median and the other's each err by 1.25σ/√count.
-        seen = 1.25 * stdtrit(count - 1, 0.975) * np.log(medians).std(ddof=1) * (2 / count) ** 0.5
-    factor = math.exp(math.hypot(seen, math.log1p(drift)))
-    row[f"{name}_low_s"] = min(row[f"{name}_low_s"], row[f"{name}_s"] / factor)
-    row[f"{name}_high_s"] = max(row[f"{name}_high_s"], row[f"{name}_s"] * factor)
-    return row | {f"{name}_rounds_s": medians}
-
-
-def noisy(row: Mapping[str, Any]) -> str | None:
-    """Names the row's timings whose interval is wide."""
-    wide = [name for name in names(row) if row[f"{name}_high_s"] > NOISY_RATIO * row[f"{name}_low_s"]]
-    return ", ".join(name.removesuffix("_per_token").replace("_", " ") for name in wide) or None

@@ -1,22 +1,32 @@
 """The formulas' FLOPs and bytes over the measured times: as shares of the ceilings, and as a roofline."""
 
-from tokattn.measure.device import Ceilings, Device
-from tokattn.measure.point import Row
-from tokattn.theory.hardware import Hardware
+from collections.abc import Mapping
+
+from tokattn.devices.device import Device
+from tokattn.measure.ceilings import Ceilings
+from tokattn.measure.quantities import Row, Timing
+
+PHASES = {"attention": "attention", "prefill": "prefill", "decode": "decode_per_token"}
 
 
-def columns(row: Row, ceilings: Ceilings, device: Device) -> Row:
-    dtype = row["dtype"]
-    hardware = Hardware(device.kind, device.memory_bytes, ceilings.bytes_per_s, {dtype: ceilings.flops_per_s})
-    shares: Row = {"ceiling_flops_per_s": ceilings.flops_per_s, "ceiling_bytes_per_s": ceilings.bytes_per_s}
-    for phase, timed in [("prefill", "prefill"), ("decode", "decode_per_token")]:
-        flops, traffic = row[f"{phase}_flops"], row[f"{phase}_traffic_bytes"]
-        if flops and traffic:
-            shares[f"{timed}_roofline_s"] = hardware.roofline(flops, traffic, dtype)[0]
-            shares[f"{phase}_compute_share"] = flops / ceilings.flops_per_s / row[f"{timed}_s"]
-            shares[f"{phase}_bandwidth_share"] = traffic / ceilings.bytes_per_s / row[f"{timed}_s"]
+def columns(row: Row, timed: Mapping[str, Timing], ceilings: Ceilings, device: Device) -> Row:
+    """`row` has the formulas' columns.
+
+    A pass that beats a ceiling shows that the probe fell short, so what rests on that ceiling is left empty.
+    """
+    found: Row = {"ceiling_flops_per_s": ceilings.flops_per_s, "ceiling_bytes_per_s": ceilings.bytes_per_s}
+    beaten = False
+    for phase, name in PHASES.items():
+        flops, traffic = row[f"{phase}_flops"], row.get(f"{phase}_traffic_bytes", 0)
+        if flops is None or traffic is None or name not in timed:
+            continue
+        least_s = {"compute": flops / ceilings.flops_per_s, "bandwidth": traffic / ceilings.bytes_per_s}
+        shares = {bound: seconds / timed[name].seconds for bound, seconds in least_s.items()}
+        holds = max(shares.values()) <= 1
+        beaten |= not holds
+        found[f"{name}_roofline_s"] = max(least_s.values()) if holds else None
+        if traffic:
+            found |= {f"{phase}_{bound}_share": one if one <= 1 else None for bound, one in shares.items()}
     traffic = row["decode_traffic_bytes"]
-    return shares | {
-        "attention_roofline_s": hardware.roofline(row["attention_flops"], 0, dtype)[0],
-        "fits_processor_cache": device.cache_bytes and traffic and traffic <= device.cache_bytes,
-    }
+    fits = device.cache_bytes and traffic and traffic <= device.cache_bytes
+    return found | {"beats_ceiling": beaten, "fits_processor_cache": fits}

@@ -110,9 +110,7 @@ def require_finite(config: ModelConfig, finite: Bool[Array | np.ndarray, "..."] 
     """NaN logits would otherwise pass for token 0."""
     if not np.all(finite):
         overflows = "float16" in (config.dtype, config.cache_dtype)
-        mend = (
-            "float16 overflows at 65,504, so use bfloat16" if overflows else "check its weights and layers"
-        )
+        mend = "float16 overflows at 65,504, so use bfloat16" if overflows else "check its weights and layers"
         raise UserError(f"the logits of {config.name} are NaN or infinite: {mend}")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokattn.errors import UserError
-from tokattn.report.record import Row, key_of
+from tokattn.measure.quantities import Row, key_of
 from tokattn.units import is_missing
 
 if TYPE_CHECKING:

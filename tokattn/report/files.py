@@ -3,11 +3,11 @@
 import base64
 import io
 import json
-from pathlib import Path
 from typing import Any
 
 from tokattn.report import tables
 from tokattn.report.content import Chart, Report
+from tokattn.report.outputs import Outputs
 
 PAGE_ROWS = 500
 
@@ -43,17 +43,19 @@ def page(
     )
 
 
-def write(folder: Path, report: Report, description: dict[str, Any]) -> None:
+def write(outputs: Outputs, report: Report, description: dict[str, Any]) -> None:
     import matplotlib
 
     images = {chart.name: png(chart) for chart in report.charts}
     for chart in report.charts:
-        (folder / f"{chart.name}.png").write_bytes(images[chart.name])
-        with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse the default Type 3 fonts
-            chart.figure.savefig(folder / f"{chart.name}.pdf")
+        outputs.write(f"{chart.name}.png", images[chart.name])
+        # Journals refuse the default Type 3 fonts.
+        with matplotlib.rc_context({"pdf.fonttype": 42}), outputs.writing(f"{chart.name}.pdf") as path:
+            chart.figure.savefig(path, format="pdf")
     for table in report.tables:
-        (folder / f"{table.name}.md").write_text(tables.markdown(table), "utf-8")
-        (folder / f"{table.name}.tex").write_text(tables.latex(table), "utf-8")
+        outputs.write(f"{table.name}.md", tables.markdown(table).encode())
+        outputs.write(f"{table.name}.tex", tables.latex(table).encode())
     if report.fits is not None:
-        tables.write_csv(report.fits, folder / "fits.csv")
-    (folder / "report.html").write_text(page(report, description, images), "utf-8")
+        with outputs.writing("fits.csv") as path:
+            tables.write_csv(report.fits, path)
+    outputs.write("report.html", page(report, description, images).encode())

@@ -10,7 +10,7 @@ import numpy as np
 import yaml
 
 from tokattn import configs
-from tokattn.report.record import Row
+from tokattn.measure.quantities import Row
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from tokattn.errors import first_line, require_choice
+from tokattn.measure.quantities import Row
 from tokattn.report import files
 from tokattn.report.content import Report
 from tokattn.report.privacy import Censor
-from tokattn.report.record import Row
 from tokattn.report.wandb_trial import Trial, current_trial, open_run
 
 if TYPE_CHECKING:
@@ -31,7 +31,13 @@ MODES = {
     "run": "online",
     "shared": "online",
 }
-PUBLIC_FACTS = ("device", "platform", "matmul_precision", "versions")  # of a description's environment
+PUBLIC_FACTS = (
+    "device",
+    "platform",
+    "matmul_precision",
+    "threads",
+    "versions",
+)  # of a description's environment
 # These would tie the run to another run or process, or add the user's own files to it.
 NOT_INHERITED = (
     "WANDB_SERVICE",

@@ -20,7 +20,7 @@ sweep:
   decoding: null
   seed: null
 
-# Given on the command line, a plain setting pins its axis.
+# A plain setting pins its axis.
 context: null      # null: lengths that suit the device
 batch: 1
 d_model: null      # null: the model's own, as for the next three
@@ -43,11 +43,12 @@ mesh: {data: 1, tensor: 1, sequence: 1}  # devices along each axis
 
 timing:
   repeats: 3    # the fewest samples; every round takes at least one
-  seconds: 0.2  # more are taken until the median is steady or this is spent
-  rounds: 4     # passes over the sweep that share those seconds, so that error bars hold slow drift
-  drift: null   # what they allow for drift slower than a run; null: 0.15 on a CPU, else 0
+  seconds: 0.5  # more are taken until the median is steady or this is spent
+  rounds: 6     # passes over the sweep that share those seconds; error bars are how far they differ
+  threads: null # on a CPU, a number or all; null: 1, which repeats best
+  drift: null   # a share by which to widen the error bars, if you know of changes slower than a run
 
 limits:
-  timeout_s: 600      # for one point
+  timeout_s: 600      # for one point, or the check of one variant
   memory_bytes: null  # null: what the device has free
   isolate: null       # null: use a worker process, unless this one already holds an accelerator

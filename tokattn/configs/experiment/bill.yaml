@@ -1,5 +1,5 @@
 # @package _global_
-_target_: tokattn.experiments.bill.BillExperiment
+_target_: tokattn.experiments.bill.EXPERIMENT
 about: What a log of API requests costs, why the prompt cache missed, and what it could have cost
 
 trace: null      # a JSON Lines file; null: a generated agent conversation

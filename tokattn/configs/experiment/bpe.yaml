@@ -1,5 +1,5 @@
 # @package _global_
-_target_: tokattn.experiments.bpe.BpeTraining
+_target_: tokattn.experiments.bpe.EXPERIMENT
 about: Train byte-pair encoding on a text file, and watch it merge by merge
 
 text_file: null  # what to train on; null: a short, model-written story

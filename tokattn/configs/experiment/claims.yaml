@@ -1,5 +1,5 @@
 # @package _global_
-_target_: tokattn.experiments.claims.experiment.Claims
+_target_: tokattn.experiments.claims.EXPERIMENT
 about: Published claims about a token's cost, each judged on the other experiments' rows
 
 corpus: null  # public parallel text for the language claims: ntrex (a download) or a folder
@@ -14,9 +14,9 @@ runs:
     kv_cache model.name=octocoder model.layers=40 model.heads=48 model.d_model=6144 sweep.kv_heads=[48,1]
     sweep.context=[1000,4000,16000] batch=1 dtype=bfloat16 cache_dtype=bfloat16 checkpoint=null
     limits.memory_bytes=1e9
-  context_sweep: context_sweep timing.rounds=6
+  context_sweep: context_sweep
   # So narrow a model that attention leads at these lengths.
-  decoding: decoding model=micro sweep.context=[2048,4096,8192] timing.rounds=6
+  decoding: decoding model=micro sweep.context=[2048,4096,8192]
   prefill_decode: prefill_decode context=256 sweep.batch=[1,16,64]
   bill: bill other_model=claude-haiku-4-5
   inflated_bill: bill other_model=claude-opus-4-7 token_inflation=1.35

@@ -4,7 +4,7 @@ defaults:
   - override /model: micro
   - _self_
 
-_target_: tokattn.experiments.context_quality.ContextQuality
+_target_: tokattn.experiments.context_quality.EXPERIMENT
 about: Loss past the trained length, and a real model's recall of a planted fact
 
 # Loss by position: a model for each position scheme.

@@ -3,7 +3,7 @@ defaults:
   - /base/sweep
   - _self_
 
-_target_: tokattn.experiments.context_sweep.ContextSweep
+_target_: tokattn.experiments.context_sweep.EXPERIMENT
 about: Attention memory, KV cache, prefill and decode time as the context grows
 
 sweep:

@@ -3,7 +3,7 @@ defaults:
   - /base/sweep
   - _self_
 
-_target_: tokattn.experiments.d_model_sweep.DModelSweep
+_target_: tokattn.experiments.d_model_sweep.EXPERIMENT
 about: Parameters, memory and time as the model widens, and where attention takes over
 
 sweep:

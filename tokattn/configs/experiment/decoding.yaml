@@ -3,7 +3,7 @@ defaults:
   - /base/sweep
   - _self_
 
-_target_: tokattn.experiments.decoding.Decoding
+_target_: tokattn.experiments.decoding.EXPERIMENT
 about: Recomputing the text at every step against reading a KV cache
 
 sweep:

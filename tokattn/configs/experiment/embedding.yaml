@@ -3,7 +3,7 @@ defaults:
   - /model: hub  # without a model.source, GPT-2's trained weights
   - _self_
 
-_target_: tokattn.experiments.embedding.Embedding
+_target_: tokattn.experiments.embedding.EXPERIMENT
 about: From text to tokens, IDs, embedding rows and positions, up to the model's input
 
 text: null       # null: a short example

@@ -5,7 +5,7 @@ defaults:
   - /hardware: h100
   - _self_
 
-_target_: tokattn.experiments.estimate.Estimates
+_target_: tokattn.experiments.estimate.EXPERIMENT
 about: Any model's parameters, memory and roofline times by formula, with no weights and no device
 
 # The run is the product of these lists. An axis left null takes the plain setting below.

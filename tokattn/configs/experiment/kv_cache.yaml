@@ -3,7 +3,7 @@ defaults:
   - /base/sweep
   - _self_
 
-_target_: tokattn.experiments.kv_cache.KvCache
+_target_: tokattn.experiments.kv_cache.EXPERIMENT
 about: KV-cache bytes by context, batch, KV heads and dtype, and what 8 bits cost in accuracy
 
 sweep:

@@ -4,7 +4,7 @@ defaults:
   - override /model: llama-2-13b
   - _self_
 
-_target_: tokattn.experiments.memory_table.MemoryTable
+_target_: tokattn.experiments.memory_table.EXPERIMENT
 about: "Hugging Face's table of attention memory: published, by formula, compiled and measured"
 
 sweep:

@@ -4,7 +4,7 @@ defaults:
   - override /model: small
   - _self_
 
-_target_: tokattn.experiments.prefill_decode.PrefillDecode
+_target_: tokattn.experiments.prefill_decode.EXPERIMENT
 about: Why an output token costs more than an input token, over batch size
 
 sweep:

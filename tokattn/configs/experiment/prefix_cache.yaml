@@ -3,7 +3,7 @@ defaults:
   - /base/sweep
   - _self_
 
-_target_: tokattn.experiments.prefix_cache.experiment.PrefixCacheExperiment
+_target_: tokattn.experiments.prefix_cache.EXPERIMENT
 about: Time to first token and FLOPs when a prompt's start is already cached, and what voids it
 
 # Each is a second request after a first. The shares of the prompt that the two have in common:

@@ -4,14 +4,12 @@ defaults:
   - override /model: micro
   - _self_
 
-_target_: tokattn.experiments.quality.Quality
+_target_: tokattn.experiments.quality.EXPERIMENT
 about: Recall accuracy against cache bytes and decode time, for every variant
 
 sweep:
   attention: [full, sliding, sinks, block_sparse, latent, linear]
   seed: [0, 1, 2]
-
-timing: {seconds: 0.5}  # a trained model is timed once, not in rounds
 
 # Scaled down with the context of 64.
 attention_settings:

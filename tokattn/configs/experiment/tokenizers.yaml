@@ -3,7 +3,7 @@ defaults:
   - /model: llama-3.1-8b  # whose KV cache and attention the tokens are costed on
   - _self_
 
-_target_: tokattn.experiments.tokenizers.Tokenizers
+_target_: tokattn.experiments.tokenizers.EXPERIMENT
 about: Tokens and their cost for the same meaning in different languages
 
 corpus: sample  # a folder of line-aligned LANGUAGE.txt files, ntrex (a download), or sample (model-written)

@@ -3,7 +3,7 @@ defaults:
   - /base/sweep
   - _self_
 
-_target_: tokattn.experiments.variants.Variants
+_target_: tokattn.experiments.variants.EXPERIMENT
 about: Every attention variant's memory, cache and time as the context grows
 
 sweep:

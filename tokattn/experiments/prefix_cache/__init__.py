@@ -1,1 +1,0 @@
-"""What a prefix cache saves, by doing it."""

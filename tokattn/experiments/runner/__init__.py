@@ -1,1 +1,0 @@
-"""What every experiment shares: settings, points, the record and the command line."""

@@ -1,0 +1,71 @@
+"""One point of a sweep over a model."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self, cast
+
+from tokattn.attention.pattern import Pattern
+from tokattn.attention.variant import Variant
+from tokattn.measure.bench import Bench
+from tokattn.measure.distributed import MeshSettings
+from tokattn.measure.point import Point
+from tokattn.measure.quantities import Row
+from tokattn.model import inspection
+from tokattn.model.source import Source
+from tokattn.theory.config import ModelConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelPoint(Point):
+    source: Source
+    context: int
+    batch: int = 1
+    decoding: str = "cached"
+    seed: int = 0
+    new_tokens: int = 16  # decode steps in each timed sample
+    training: bool = False
+    profile: bool = False
+    mesh: MeshSettings = field(default_factory=MeshSettings)
+    label: str = ""  # a folder's name, made of the axes that vary in its run
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.source.config
+
+    @property
+    def pattern(self) -> Pattern:
+        return cast(Pattern, self.config.attention)
+
+    @property
+    def variant(self) -> Variant:
+        """The layer that "attention alone" means. Where layers differ, the one with the largest cache."""
+        return max(self.pattern, key=lambda variant: variant.cache_bytes(self.config, 2**40) or 0)
+
+    @property
+    def cached(self) -> bool:
+        return self.decoding == "cached"
+
+    @property
+    def columns(self) -> Row:
+        return self.axes | {
+            "model": self.config.name,
+            "weights": "checkpoint" if self.source.location else "random",
+        }
+
+    @property
+    def model_key(self) -> str:
+        """Tells models apart within a run. A user's variants may print alike, but not share a label."""
+        return repr((self.axes["attention"], self.config))
+
+    @property
+    def resolved(self) -> str:
+        return repr((self.axes, self.config))
+
+    def ready(self, bench: Bench) -> Self:
+        """With users' variants as they are now, so that no cache serves an earlier run's."""
+        config = bench.keep(("pinned", self.model_key), lambda: inspection.pinned(self.config))
+        return replace(self, source=Source(config, self.source.location))
+
+    @property
+    def shape_key(self) -> tuple[str, int, int, str]:
+        """The same for points that run the same programs."""
+        return self.model_key, self.context, self.batch, self.decoding
