@@ -197,6 +197,11 @@ def test_the_experiment_of_ones_own_runs(run, tmp_path):
     results = run("first_token", "model=micro", "context=8", "timing.seconds=0", config_dir=tmp_path)
     assert results.table[["status", "rounds"]].values.tolist() == [["ok", 6]]
     assert "time" in (results.folder / "first_token.md").read_text()
+    with pytest.raises(tokattn.UserError, match="run its own command again"):
+        run("compare", f"folders={results.folder}", folder="redraw")
+    (tmp_path / "first_token.py").write_text(blocks(page, "python")[0].replace("timing}", "timing, 'n': 1}"))
+    with pytest.raises(tokattn.UserError, match="holds another run"):
+        run("first_token", "model=micro", "context=8", "timing.seconds=0", config_dir=tmp_path)
 
 
 def test_a_command_that_is_wrong_only_before_shrinking_fails(typed):

@@ -24,6 +24,7 @@ def folder(tmp_path_factory):
     result = cli("+experiment=context_sweep", *settings, "hydra.run.dir=out", cwd=root)
     assert result.returncode == 0, result.stderr
     assert "naive: attention's compiled memory grows as n^2.00" in result.stdout
+    assert "blockwise: attention's compiled memory grows no faster than linearly" in result.stdout
     return root / "out"
 
 

@@ -159,3 +159,11 @@ def test_a_logit_error_is_that_of_the_rows_own_attention(run):
     assert errors["narrow"] < 10 * errors["full"]  # it is the dtype's error, and not the mask's
     assert errors[["wide", "latent"]].isna().all()
     assert "no logit error for wide" in " ".join(results.report.findings)
+
+
+def test_each_cache_dtype_has_its_own_comparison_with_naive_decoding(run):
+    table = run(
+        "decoding", *IN_PROCESS, "model.layers=1", "context=8", "sweep.cache_dtype=[int8,float32]"
+    ).table
+    differences = table.fillna({"cache_dtype": "none"}).set_index("cache_dtype").difference_logits
+    assert differences["none"] < 1e-4 < differences["int8"]

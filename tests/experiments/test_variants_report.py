@@ -23,3 +23,10 @@ def test_each_variant_is_set_against_full_attention_at_its_own_point():
     (shown,) = variants.against_full_table(table)
     assert shown.cells()[1][-1] == ["10", "mine", "2", "0.9×", "0.9×", "0.9×", "0.25×"]
     assert "prefill 0.9× (within the spread), decode 0.9×, cache 0.25×." in [*variants.findings(table)][-1]
+
+
+def test_a_variant_without_kv_heads_is_set_against_the_most_whichever_is_quicker():
+    rows = [row("full", 10, 1, heads, 10 * heads) | {"kv_heads": heads} for heads in (1, 4)]
+    table = pd.DataFrame([*rows, row("latent", 10, 1, 2, 20) | {"kv_heads": None}])
+    assert "full attention with 4 KV heads" in [*variants.findings(table)][-1]
+    assert "cache 0.5×" in [*variants.findings(table)][-1]

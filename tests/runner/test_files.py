@@ -37,7 +37,7 @@ def test_a_redraw_replaces_its_own_files_and_keeps_an_edited_one(run, listed):
         (folder / WRITTEN).unlink()
     edited = folder / "memory_table.tex"
     edited.write_text("% tuned for the paper")
-    os.utime(edited, (edited.stat().st_mtime + 60,) * 2)
+    os.utime(edited, (edited.stat().st_mtime + 0.1,) * 2)
     with pytest.warns(UserWarning, match="memory_table.tex"):
         run("compare", f"folders={folder}", folder="redraw")
     assert edited.read_text() == "% tuned for the paper"

@@ -121,6 +121,11 @@ def test_a_setting_that_no_layer_uses_is_refused(run, mine, settings, message):
         run("decoding", *IN_PROCESS, "context=8", *settings, config_dir=mine)
 
 
+def test_null_asks_nothing_of_a_layer(run):
+    (row,) = run("kv_cache", "model=micro", *CACHE, "attention=latent", "kv_heads=null").rows
+    assert (row["status"], row["kv_heads"]) == ("ok", None)
+
+
 def test_a_variant_that_hangs_in_its_check_is_stopped(run):
     def stuck(query, key):
         time.sleep(999)

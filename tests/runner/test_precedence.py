@@ -44,7 +44,9 @@ def planned(tmp_path, monkeypatch):
         stored = identity.settings_of(request, made) | {"limits": getattr(request.settings, "limits", None)}
         stored |= {"wandb": request.settings.wandb, "about": request.settings.about}
         plans.append(
-            SimpleNamespace(points=made.points, stored=repr(stored), digest=identity.digest_of(made))
+            SimpleNamespace(
+                points=made.points, stored=repr(stored), digest=identity.digest_of(experiment, made)
+            )
         )
 
     def planned(name, *layers, overrides=(), first=(), typed=False, **arguments):
@@ -108,6 +110,17 @@ NO_DOWNLOAD = {"checkpoint": None}
 def test_any_setting_replaces_an_experiments_list(planned, name, settings, axis, expected, first):
     assert values(planned(name, settings, first=first), axis) == expected
     assert values(planned(name, overrides=as_overrides(settings)), axis) == expected
+
+
+@pytest.mark.parametrize("start", ["\ufeff# @package _global_", "# @package _global_", "# mine"])
+def test_a_yaml_as_editors_save_it(planned, tmp_path, start):
+    (tmp_path / "experiment").mkdir()
+    path = tmp_path / "experiment/saved.yaml"
+    path.write_bytes("\r\n".join([start, "defaults: [context_sweep, _self_]", "", "kernel: xla"]).encode())
+    assert values(planned("saved"), "kernel") == ["xla"]
+    path.write_text(f"{start}\ndefaults: [context_sweep, override /model: micro]", "utf-8")
+    chosen = planned("saved")
+    assert values(chosen, "d_model") == [64] if start.startswith("# @") else "must start with" in chosen
 
 
 def test_a_yaml_can_choose_an_option_as_hydra_does(planned):

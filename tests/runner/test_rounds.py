@@ -10,7 +10,9 @@ from support import IN_PROCESS
 import tokattn
 from tokattn.errors import Failure
 from tokattn.experiments import context_sweep
+from tokattn.measure import capacity
 from tokattn.measure.quantities import Timing, flattened
+from tokattn.report import summary
 
 
 def timing(rounds):
@@ -42,7 +44,7 @@ def test_bars_come_from_samples_alone_unless_the_user_allows_for_drift():
 
 
 def test_what_slows_a_whole_round_leaves_a_ratio_alone():
-    assert timing([2, 6, 3]).over(timing([1, 3, 1.5])) == (2, 2, 2)
+    assert timing([2, 6, 3]).over(timing([1, 3, 1.5]), in_turns=True) == (2, 2, 2)
 
 
 @pytest.fixture
@@ -90,3 +92,37 @@ def test_a_stopped_run_keeps_its_rounds_and_a_resume_takes_the_rest(run, scripte
     assert scripted == [16, 8, 16, 32, 32]
     assert results.table.prefill_rounds_s.tolist() == [[1, 1, 1], [2, 4, 3], [5]]
     assert results.rows == tokattn.read_results(results.folder).rows
+
+
+def test_rows_that_are_compared_take_turns_in_a_sweep_of_several_groups(run, scripted):
+    settings = [*IN_PROCESS, "sweep.context=[8,16]", "sweep.attention=[full,sliding]", "timing.rounds=2"]
+    table = run("context_sweep", *settings, "kernel=naive").table
+    assert scripted == [8] * 4 + [16] * 4
+    assert table.groupby("context").timing_group.nunique().tolist() == [1, 1]
+    same, other = (summary.ratio("prefill_s", table.iloc[2], table.iloc[index]) for index in (3, 0))
+    assert same == (1, 1, 1)
+    assert (other.low, other.high) == (table.prefill_low_s[2], table.prefill_high_s[2])
+
+
+@pytest.mark.capacity
+def test_a_search_that_fails_costs_only_its_column_and_is_made_once(run, scripted, monkeypatch):
+    tried = []
+    monkeypatch.setattr(capacity, "longest_context", lambda point, bench: tried.append(point) or 1 / 0)
+    results = run("context_sweep", *SWEEP)
+    assert (len(tried), set(results.table.status)) == (1, {"ok"})
+    assert results.table.longest_context_tokens.isna().all()
+    assert "left out: ZeroDivisionError" in " ".join(results.report.findings)
+
+
+def test_a_row_that_is_mended_keeps_its_place(run, monkeypatch):
+    def measure(point, bench):
+        bench.require_room(point.context)
+        for name in ("prefill", "decode_per_token"):
+            yield {name: bench.earlier.get(name, Timing()).with_round([1])}
+
+    monkeypatch.setattr(
+        context_sweep, "EXPERIMENT", dataclasses.replace(context_sweep.EXPERIMENT, measure=measure)
+    )
+    run("context_sweep", *SWEEP, "limits.memory_bytes=20")
+    folder = run("context_sweep", *SWEEP).folder
+    assert tokattn.read_results(folder).table.context.tolist() == [8, 16, 32]

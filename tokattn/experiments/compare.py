@@ -45,6 +45,8 @@ class Paired:
 def points(request: Request, device: Device) -> Plan:
     """Reads the folders and pairs their rows. All bad input is refused here."""
     results = read_folders(as_list(request.settings.folders), request.folder)
+    if len(results) == 1 and next(iter(results.values())).experiment is None:
+        raise UserError("the folder's experiment is not built in: to redraw it, run its own command again")
     runs = {name: Run(one.table, one.description) for name, one in results.items()}
     first, *others = runs
     pairs = {name: comparison.pairs(runs[first], runs[name]) for name in others}

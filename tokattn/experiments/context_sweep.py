@@ -4,11 +4,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tokattn.devices.device import Device
-from tokattn.measure import fits
-from tokattn.measure.bench import Bench
-from tokattn.measure.capacity import with_longest_context
+from tokattn.measure import capacity, fits
 from tokattn.measure.inference import inference
-from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report
@@ -66,10 +63,6 @@ def contexts(config: ModelConfig, device: Device) -> list[int]:
 def points(request: Request, device: Device) -> Plan:
     base = axes.base_model(request.settings.model)
     return sweep.plan(request, device, base, context=contexts(base.config, device))
-
-
-def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
-    return with_longest_context(point, bench, inference(point, bench))
 
 
 def report(table: "pd.DataFrame", description: Row) -> Report:
@@ -131,7 +124,10 @@ def scaling(part: "pd.DataFrame") -> Iterator[str]:
     """What one series shows."""
     if compiled := summary.fit(part, "attention_compiled_bytes"):
         measured = summary.fit(part, "attention_measured_bytes")
-        yield f"attention's compiled memory grows as {compiled}" + (
+        growth = f"as {compiled}"
+        if compiled.constant is None and compiled.high < 1:  # a kernel's blocks may still be widening
+            growth = f"no faster than linearly over {compiled.start:,}–{compiled.stop:,} tokens"
+        yield f"attention's compiled memory grows {growth}" + (
             f" (measured: {measured})." if measured else "."
         )
     timed = part.dropna(subset="prefill_s").sort_values("context")
@@ -144,8 +140,9 @@ def scaling(part: "pd.DataFrame") -> Iterator[str]:
         crossing = fits.crossover(timed.context.tolist(), timed.prefill_s.tolist())
         if crossing and timed.context.min() <= crossing <= last.context:
             yield f"Prefill's n² term overtakes its linear term near {roughly(crossing)} tokens."
-    first = part.iloc[0]
-    if first.status != "unsupported" and not is_missing(longest := first.get("longest_context_tokens")):
+    first, longest = part.iloc[0], part.longest_context_tokens.max()
+    if first.status != "unsupported" and not is_missing(longest):
+        longest = max(longest, timed.context.max() if len(timed) else 0)  # the search may stop 4% short
         free = human_bytes(first.device_memory_bytes)
         source = "the compiler" if "threads" in part else "formula"  # in a folder from an earlier release
         fits_at_all = f"the longest context that fits in {free} is {longest:,.0f} tokens"
@@ -176,7 +173,8 @@ def time_chart(parts: figures.Series) -> Chart:
 
 EXPERIMENT = sweep.Sweep(
     points=points,
-    measure=measure,
+    measure=inference,
+    extra=capacity.measure,
     report=report,
     settings=sweep.HostsSettings,
     columns=(

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 from tokattn.devices.device import Device
 from tokattn.errors import Failure, UserError
-from tokattn.measure import layer_split
+from tokattn.measure import capacity, layer_split
 from tokattn.measure.bench import Bench
-from tokattn.measure.capacity import with_longest_context
 from tokattn.measure.inference import inference
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
@@ -45,7 +44,9 @@ def points(request: Request, device: Device) -> Plan:
 
 
 def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
-    yield from with_longest_context(point, bench, inference(point, bench, attention=False))
+    yield from inference(point, bench, attention=False)
+    if bench.first:
+        yield layer_split.attention_size(point, bench)
     if split := layer_split.attention_times(point, bench):
         split |= layer_split.matrix_times(point, bench)
     yield split
@@ -153,5 +154,10 @@ def layer_chart(parts: figures.Series) -> Chart:
 
 
 EXPERIMENT = sweep.Sweep(
-    points=points, measure=measure, report=report, columns=(*WHOLE, *SPLIT, *TAKEOVER), unused=("mesh",)
+    points=points,
+    measure=measure,
+    extra=capacity.measure,
+    report=report,
+    columns=(*WHOLE, *SPLIT, *TAKEOVER),
+    unused=("mesh",),
 )

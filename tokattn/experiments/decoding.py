@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokattn.devices.device import Device
-from tokattn.measure import predictions, programs, stages
+from tokattn.measure import capacity, predictions, programs, stages
 from tokattn.measure.bench import Bench
-from tokattn.measure.capacity import with_longest_context
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.model.generation import generate
@@ -30,6 +29,8 @@ HEADERS = {
     "summed_s": "all steps, summed",
     "summed_flops": "their FLOPs",
     "speedup_ratio": "speed-up of a step",
+    "speedup_low_ratio": "from",
+    "speedup_high_ratio": "to",
     "same_tokens": "same tokens",
 }
 
@@ -42,10 +43,6 @@ def points(request: Request, device: Device) -> Plan:
 
 
 def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
-    return with_longest_context(point, bench, step(point, bench))
-
-
-def step(point: ModelPoint, bench: Bench) -> Iterator[Row]:
     if bench.first:
         total = costs.summed_flops(point.config, point.inputs, point.context, point.batch, point.cached)
         yield predictions.model_columns(point) | {"summed_flops": total}
@@ -54,7 +51,8 @@ def step(point: ModelPoint, bench: Bench) -> Iterator[Row]:
     bench.require_room(max(prefill.program.peak_bytes, decoding.program.peak_bytes))
     model = stages.weights(point, bench)
     yield {"decode_per_token": decoding.time(model, prefill.bind(model)())}
-    if bench.first and not point.cached:
+    # The naive row speaks for a cache in the model's dtype, and any other cache for itself.
+    if bench.first and (not point.cached or point.config.stored_dtype != point.config.dtype):
         new = min(COMPARED_TOKENS, point.context)
         prompt = programs.prompt(point)[0][:, : point.context - new + 1]
         cached, naive = (generate(model, prompt, new, way, return_logits=True) for way in (True, False))
@@ -73,6 +71,8 @@ def derived(table: "pd.DataFrame") -> "pd.DataFrame":
     for index, row in timed[timed.decoding == "cached"].iterrows():
         for _, naive in summary.partners(timed[timed.decoding == "naive"], row, "decoding").iterrows():
             table.loc[index, "speedup_ratio"] = naive.decode_per_token_s / row.decode_per_token_s
+            if found := summary.ratio("decode_per_token_s", naive, row):
+                table.loc[index, ["speedup_low_ratio", "speedup_high_ratio"]] = found.low, found.high
     return table
 
 
@@ -123,6 +123,7 @@ def findings(table: "pd.DataFrame", parts: figures.Series) -> Iterator[str]:
 EXPERIMENT = sweep.Sweep(
     points=points,
     measure=measure,
+    extra=capacity.measure,
     derived=derived,
     report=report,
     columns=(*HEADERS, "decode_attention_flops", "difference_logits"),

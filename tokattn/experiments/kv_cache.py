@@ -92,11 +92,10 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
     runnable = table[table.status != "unsupported"]
     shown = [summary.table_of("kv_cache", "KV cache at the longest context", longest, headers)]
     findings = [*summary.kv_agreement(table), *growth(runnable)]
-    if len(
-        errors := table.dropna(subset="checkpoint").drop_duplicates(
-            ["attention", "window", "cache_dtype", "seed"]
-        )
-    ):
+    errors = table.dropna(subset="checkpoint")
+    if "digest" not in description:  # an earlier release measured it so, whatever the row's attention
+        errors = errors.assign(attention="its own", window=None)
+    if len(errors := errors.drop_duplicates(["attention", "window", "cache_dtype", "seed"])):
         masks = {"attention": "attention", "window": "window"} if (errors.attention != "full").any() else {}
         shown.append(
             Table(

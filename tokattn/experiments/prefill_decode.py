@@ -8,8 +8,8 @@ import numpy as np
 
 from tokattn.devices.device import Device
 from tokattn.errors import UserError
+from tokattn.measure import capacity
 from tokattn.measure.bench import Bench
-from tokattn.measure.capacity import with_longest_context
 from tokattn.measure.inference import inference
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
@@ -66,10 +66,6 @@ def points(request: Request, device: Device) -> Plan:
 
 
 def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
-    return with_longest_context(point, bench, priced(point, bench))
-
-
-def priced(point: ModelPoint, bench: Bench) -> Iterator[Row]:
     row = yield from inference(point, bench, attention=False)
     input_s, output_s = row["prefill"].seconds / point.context, row["decode_per_token"].seconds
     hourly_price_usd, flops_per_byte = point.inputs, row["ceiling_flops_per_s"] / row["ceiling_bytes_per_s"]
@@ -153,6 +149,7 @@ def chart(timed: "pd.DataFrame", parts: figures.Series) -> Chart:
 EXPERIMENT = sweep.Sweep(
     points=points,
     measure=measure,
+    extra=capacity.measure,
     report=report,
     settings=PrefillDecodeSettings,
     columns=(*HEADERS, "compute_bound_batch", "decode_flops"),

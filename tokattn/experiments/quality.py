@@ -7,9 +7,8 @@ import numpy as np
 
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.devices.device import Device
-from tokattn.measure import predictions, stages
+from tokattn.measure import capacity, predictions, stages
 from tokattn.measure.bench import Bench
-from tokattn.measure.capacity import with_longest_context
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.measure.training import trainer
@@ -71,10 +70,6 @@ def recall(point: ModelPoint, bench: Bench, task: Recall, recipe: Recipe) -> Row
 
 
 def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
-    return with_longest_context(point, bench, recall_and_cost(point, bench))
-
-
-def recall_and_cost(point: ModelPoint, bench: Bench) -> Iterator[Row]:
     if bench.first:
         yield predictions.model_columns(point)
         yield recall(point, bench, Recall(), point.inputs.recipe)
@@ -156,6 +151,7 @@ def chart(means: "pd.DataFrame", parts: figures.Series) -> Chart:
 EXPERIMENT = sweep.Sweep(
     points=points,
     measure=measure,
+    extra=capacity.measure,
     report=report,
     settings=trained.TrainedSettings,
     columns=(*RECALL, *COSTS, "reach_tokens"),

@@ -18,6 +18,7 @@ from tokattn.report.content import Chart, Report, Table
 from tokattn.runner import axes, sweep
 from tokattn.runner.experiment import Plan
 from tokattn.runner.request import Request
+from tokattn.units import is_missing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,7 +77,12 @@ def full_beside(table: "pd.DataFrame", row: "pd.Series") -> "pd.Series | None":
     if row.kernel != "own" and row.decoding != "naive":  # a layer of its own may keep a dtype of its own
         full = full[full.cache_dtype == row.cache_dtype]
     full = full.assign(narrowed=full.cache_dtype != row["dtype"], other=full.kernel != row.kernel)
-    return full.sort_values(["narrowed", "other", "prefill_s"]).iloc[0] if len(full) else None
+    full = full.assign(shared=-full.kv_heads)  # a variant without KV heads is set against the most of them
+    return (
+        full.sort_values(["narrowed", "shared", "position", "other", "prefill_s"]).iloc[0]
+        if len(full)
+        else None
+    )
 
 
 def longest(part: "pd.DataFrame") -> "pd.DataFrame":
@@ -105,9 +111,9 @@ def findings(table: "pd.DataFrame") -> Iterator[str]:
             law, full = summary.fit(part, "attention_s"), full_beside(table, row)
             sentences = [f"attention's time grows as {law}."] if law else []
             if full is not None and row.attention != "full":
-                sentences.append(
-                    f"Against full attention at {row.context:,} tokens: {', '.join(shares(row, full))}."
-                )
+                has_choice = is_missing(row.kv_heads) and table.kv_heads.nunique() > 1
+                base = f"full attention with {full.kv_heads:.0f} KV heads" if has_choice else "full attention"
+                sentences.append(f"Against {base} at {row.context:,} tokens: {', '.join(shares(row, full))}.")
             if sentences:
                 yield summary.named(label, " ".join(sentences))
 

@@ -28,6 +28,7 @@ class Bench:
     device: Device
     folder: Path = Path()  # the run's
     budget: Budget = field(default_factory=Budget)  # of this round
+    group: str = ""  # names the points that are taking turns
     round: int = 0
     earlier: Mapping[str, Timing] = field(default_factory=dict)  # this point's rounds so far
     answers: dict[Hashable, Any] = field(default_factory=dict)  # small values, which outlive a worker

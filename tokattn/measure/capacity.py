@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from tokattn.errors import Failure, Unsupported
+from tokattn.errors import Unsupported
 from tokattn.measure import programs
 from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
@@ -14,19 +14,25 @@ from tokattn.theory import costs
 
 WITHIN = 1.04  # a length this much longer than the answer does not fit
 GUIDED_STEPS = 6  # then it halves the gap, in case the formula is no guide
-# Buffers are assigned before machine code is made, so a program that never runs needs no good code.
-UNOPTIMISED = {"xla_backend_optimization_level": 0}
+# These programs never run. Buffers are assigned before machine code is made, and tuning would allocate them.
+NEVER_RUN = {"cpu": {"xla_backend_optimization_level": 0}, "gpu": {"xla_gpu_autotune_level": 0}}
+
+
+def _rounded(length: int) -> int:
+    """Down, to one of 32 lengths a doubling. One that blocks divide needs no padded copy, so it fits best."""
+    step = 2 ** max(length.bit_length() - 6, 0)
+    return length // step * step
 
 
 def search(compiled: Callable[[int], float], formula: Callable[[int], float], memory_bytes: float) -> int:
     """The longest length whose `compiled` bytes fit. Each try is a compile, so the formula guides it."""
     fits, fails, scale, steps = 0, costs.MAX_CONTEXT + 1, 1.0, 0
-    while fails > max(WITHIN * fits, fits + 1):
-        guess = costs.largest(lambda length: scale * formula(length) <= memory_bytes)  # noqa: B023
-        # A little under the guess, and never so near a known length that the answer could not close the gap.
-        length = round(guess / WITHIN**0.5) if steps < GUIDED_STEPS else round((max(fits, 1) * fails) ** 0.5)
-        length = max(min(length, int(fails / WITHIN) + 1), int(WITHIN * fits))
-        length = min(max(length, fits + 1), fails - 1)
+    while fails > (shortest := max(_rounded(int(WITHIN * fits)), fits + 1)):
+        if steps < GUIDED_STEPS:
+            guess = costs.largest(lambda length: scale * formula(length) <= memory_bytes)  # noqa: B023
+        else:
+            guess = round((shortest * fails) ** 0.5)
+        length = max(_rounded(min(guess, fails - 1)), shortest)
         needed = compiled(length)
         fits, fails = (length, fails) if needed <= memory_bytes else (fits, length)
         scale, steps = needed / formula(length), steps + 1
@@ -34,9 +40,9 @@ def search(compiled: Callable[[int], float], formula: Callable[[int], float], me
 
 
 def longest_context(point: ModelPoint, bench: Bench) -> int | None:
-    """None where there is no formula to start from, or the kernel cannot take the lengths in question."""
+    """None on a mesh, and where there is no formula to start from."""
     device, config = bench.device, point.config
-    options = UNOPTIMISED if device.platform == "cpu" else None
+    options = NEVER_RUN.get(device.platform)
 
     def formula(context: int) -> int:
         return costs.peak_bytes(config, context, point.batch, cached=point.cached) or 0
@@ -55,23 +61,18 @@ def longest_context(point: ModelPoint, bench: Bench) -> int | None:
 
     if point.mesh.devices > 1 or not formula(1):
         return None
-    try:
-        return search(compiled, formula, device.memory_bytes)
-    except Unsupported:
-        return None
+    if config.kernel == "splash":
+        raise Unsupported(
+            "splash lays out every block of its mask as it compiles, too slowly at such lengths"
+        )
+    return search(compiled, formula, device.memory_bytes)
 
 
-def with_longest_context(point: ModelPoint, bench: Bench, columns: Iterator[Row]) -> Iterator[Row]:
-    """Adds it after a point's other columns, since compiling can raise an accelerator's high-water mark."""
-
-    def found() -> Row:
-        series = ("longest context", point.model_key, point.batch, point.decoding)
-        return {"longest_context_tokens": bench.once(series, lambda: longest_context(point, bench))}
-
-    try:
-        yield from columns
-    except Failure:  # a row that was skipped is where it is wanted most
-        yield found()
-        raise
-    if bench.first:
-        yield found()
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    """One search serves all the lengths of a series."""
+    series = ("longest context", point.model_key, point.batch, point.decoding)
+    if series not in bench.answers:
+        bench.answers[series] = None
+        yield {}  # so the runner knows that it was tried, and a search that fails is not made again
+        bench.answers[series] = longest_context(point, bench)
+    yield {"longest_context_tokens": bench.answers[series]}

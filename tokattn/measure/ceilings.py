@@ -60,28 +60,31 @@ def bytes_per_s(bench: Bench, size: int) -> float:
     return passes * rows.nbytes / seconds
 
 
-def probed_bytes(bench: Bench, working_set_bytes: int | None) -> int:
-    """A power of two that is no larger than the working set, so it is no slower to read.
+def probed_bytes(bench: Bench, working_set_bytes: int | None, held_bytes: int = 0) -> int:
+    """No larger than the working set, so no slower to read; and rounded, so that points share it.
 
     Far past any cache a larger one would tell nothing new, and would need the room.
     """
     device = bench.device
     beyond_caches = max(2**28, 8 * (device.cache_bytes or 0)) if device.platform == "cpu" else 2**32
-    size = min(working_set_bytes or beyond_caches, beyond_caches, device.memory_bytes // 2)
-    return 2 ** (max(size, SMALLEST_BYTES).bit_length() - 1)
+    size = min(working_set_bytes or beyond_caches, beyond_caches, (device.memory_bytes - held_bytes) // 2)
+    size = max(size, SMALLEST_BYTES)
+    step = 2 ** (size.bit_length() - 3)  # four sizes to a doubling
+    return size // step * step
 
 
 def _best(bench: Bench, key: Hashable, probe: Callable[[], float]) -> float:
     """A machine's speed dips for moments, so each round tries again, and the best is kept."""
-    rates: dict[int, float] = bench.once(key, dict)
+    rates: dict[int, float] = bench.once(("ceiling", bench.group, key), dict)
     if bench.round not in rates:
         rates[bench.round] = probe()
     return max(rates.values())
 
 
-def measure(bench: Bench, dtype: str, working_set_bytes: int | None = None) -> Ceilings:
-    size = probed_bytes(bench, working_set_bytes)
-    return Ceilings(
-        _best(bench, ("flops ceiling", dtype), lambda: flops_per_s(bench, dtype)),
-        _best(bench, ("bytes ceiling", size), lambda: bytes_per_s(bench, size)),
-    )
+def measure(bench: Bench, dtype: str, working_set_bytes: int | None, held_bytes: int) -> Ceilings:
+    """`held_bytes` are on the device already."""
+    sizes = {probed_bytes(bench, working_set_bytes, held_bytes)}
+    if bench.device.platform != "cpu":  # there a small buffer is read no faster than kernels can be launched
+        sizes.add(probed_bytes(bench, None, held_bytes))
+    rates = [_best(bench, size, functools.partial(bytes_per_s, bench, size)) for size in sizes]
+    return Ceilings(_best(bench, dtype, lambda: flops_per_s(bench, dtype)), max(rates))

@@ -64,10 +64,11 @@ def inference(point: ModelPoint, bench: Bench, attention: bool = True) -> Genera
 
         if alone and bench.first:  # while an accelerator's high-water mark is still low
             yield alone.size()
+        timed: Row = alone.time() if alone else {}
+        yield timed
         model = weights(point, bench)
         if bench.first:
             yield sizes(model, prefill, decoding, point.mesh.devices)
-        timed: Row = alone.time() if alone else {}
         timed["prefill"], prefilled = prefill.time(model)
         timed["decode_per_token"] = decoding.time(model, prefilled)
         del prefilled
@@ -80,7 +81,8 @@ def inference(point: ModelPoint, bench: Bench, attention: bool = True) -> Genera
             yield from measure_step(point, bench, model)
         if not one_device:
             return timed
-        limits = ceilings.measure(bench, point.config.dtype, predicted["decode_traffic_bytes"])
+        working_set, held = predicted["decode_traffic_bytes"], memory.buffer_bytes(model)
+        limits = ceilings.measure(bench, point.config.dtype, working_set, held)
         shares = utilisation.columns(predicted, timed, limits, bench.device)
         yield shares
         return timed | shares

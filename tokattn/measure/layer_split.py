@@ -12,7 +12,7 @@ from tokattn.attention.dense import Dense
 from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.program import Program
-from tokattn.measure.quantities import Timing
+from tokattn.measure.quantities import Row, Timing
 from tokattn.measure.stages import AttentionAlone, random_inputs
 from tokattn.measure.timing import Budget
 from tokattn.model.transformer import Block
@@ -33,6 +33,12 @@ def _time(point: ModelPoint, bench: Bench, name: str, modules: list[Any], widths
     program = bench.keep((name, point.shape_key), lambda: Program(bench.device, _apply_each, modules, shapes))
     bench.require_room(program.peak_bytes)
     return bench.time(name, program.bind(modules, random_inputs(point, shapes)), program.has_run)
+
+
+def attention_size(point: ModelPoint, bench: Bench) -> Row:
+    alone = AttentionAlone(point, bench)
+    bench.require_room(alone.peak_bytes)
+    return alone.size()
 
 
 def attention_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:

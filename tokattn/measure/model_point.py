@@ -60,6 +60,10 @@ class ModelPoint(Point):
     def resolved(self) -> str:
         return repr((self.axes, self.config))
 
+    @property
+    def cohort(self) -> tuple[int, int]:
+        return self.context, self.batch
+
     def ready(self, bench: Bench) -> Self:
         """With users' variants as they are now, so that no cache serves an earlier run's."""
         config = bench.keep(("pinned", self.model_key), lambda: inspection.pinned(self.config))

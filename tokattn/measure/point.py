@@ -1,6 +1,6 @@
 """One thing to measure."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -25,6 +25,11 @@ class Point:
     def resolved(self) -> str:
         """All that it stands for, beyond the run's settings. A folder resumes only if this is unchanged."""
         return repr(self.axes)
+
+    @property
+    def cohort(self) -> Hashable:
+        """The same for points that a report will set against each other, which must be timed in turns."""
+        return None
 
     def ready(self, bench: Bench) -> Self:
         """The point as it is handed to `measure`. This is called where the device is."""

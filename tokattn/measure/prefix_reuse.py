@@ -84,7 +84,7 @@ def first_token(
     uncached = bench.time("uncached", lambda: send(None), has_run)
     # Each sample starts from the same entries.
     cached = bench.time("first_token", lambda: send(primed.copy()), has_run)
-    yield {"uncached": uncached, "first_token": cached, "time_share": cached.over(uncached).middle}
+    yield {"uncached": uncached, "first_token": cached, "time_share": cached.seconds / uncached.seconds}
 
 
 def _keys_and_values(model: Transformer, tokens: Int[np.ndarray, "1 T"]) -> Float[np.ndarray, "2 L T KH"]:

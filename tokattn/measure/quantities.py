@@ -70,14 +70,13 @@ class Timing:
         deciles = statistics.quantiles(self.samples, n=10, method="inclusive")
         return Interval(self.seconds, deciles[0], deciles[-1])
 
-    def over(self, other: "Timing") -> Interval:
-        """The ratio to a timing that took turns with this one. What slowed a whole round cancels."""
-        middle = self.seconds / other.seconds
+    def over(self, other: "Timing", in_turns: bool) -> Interval:
+        """The ratio to another timing. If they took turns, what slowed a whole round cancels."""
         paired = [ours / theirs for ours, theirs in zip(self.rounds, other.rounds, strict=False)]
-        if len(paired) > 1:
-            return Interval.over_rounds(middle, paired)
+        if in_turns and len(paired) > 1:
+            return Interval.over_rounds(statistics.median(paired), paired)
         ours, theirs = self.interval, other.interval
-        return Interval(middle, ours.low / theirs.high, ours.high / theirs.low)
+        return Interval(ours.middle / theirs.middle, ours.low / theirs.high, ours.high / theirs.low)
 
 
 def key_of(row: Row, keys: Sequence[str]) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from tokattn.devices import memory
 from tokattn.measure import programs
 from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.program import Program
 from tokattn.measure.quantities import Row, Size, Timing
 from tokattn.model.generation import History, require_finite
 from tokattn.model.loading import materialise, reconfigured
@@ -38,6 +39,11 @@ def random_inputs(point: ModelPoint, shapes: Any) -> Any:
     return jax.tree.map(
         lambda x: jnp.asarray(random.standard_normal(x.shape, np.float32).astype(x.dtype)), shapes
     )
+
+
+def compile_time(name: str, program: Program, bench: Bench) -> Row:
+    """A later round may compile again, with warm caches."""
+    return {f"{name}_compile_s": program.compile_s} if bench.first else {}
 
 
 class AttentionAlone:
@@ -71,7 +77,7 @@ class Prefill:
         self.program = bench.keep(("prefill", point.shape_key), lambda: programs.prefill(point, bench.device))
         self.columns = {
             "peak": Size("compiled", self.program.peak_bytes),
-            "prefill_compile_s": self.program.compile_s,
+            **compile_time("prefill", self.program, bench),
         }
 
     def bind(self, model: Transformer) -> Callable[[], Prefilled]:
@@ -110,7 +116,7 @@ class Decode:
         self.program = bench.keep(("decode", alike.shape_key), lambda: programs.decoding(alike, bench.device))
         self.columns = {
             "decode_kernel": kernels.DECODE_KERNEL if point.cached and kernel != "own" else kernel,
-            "decode_compile_s": self.program.compile_s,
+            **compile_time("decode", self.program, bench),
         }
 
     def bind(self, model: Transformer, prefilled: Prefilled) -> Callable[[], Any]:

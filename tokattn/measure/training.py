@@ -33,7 +33,7 @@ def train_step(point: ModelPoint, device: Device) -> Program:
 
 def measure_step(point: ModelPoint, bench: Bench, model: Transformer) -> Iterator[Row]:
     program = bench.keep(("train", point.shape_key), lambda: train_step(point, bench.device))
-    yield {"train": Size("compiled", program.peak_bytes), "train_compile_s": program.compile_s}
+    yield {"train": Size("compiled", program.peak_bytes), **stages.compile_time("train", program, bench)}
     bench.require_room(program.peak_bytes + memory.buffer_bytes(model))
     tokens = programs.prompt(point)[0]
     inputs = jax.device_put(Batch(tokens, tokens[:, ::-1])), training.start(model, Recipe())

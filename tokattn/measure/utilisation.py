@@ -18,11 +18,11 @@ def columns(row: Row, timed: Mapping[str, Timing], ceilings: Ceilings, device: D
     beaten = False
     for phase, name in PHASES.items():
         flops, traffic = row[f"{phase}_flops"], row.get(f"{phase}_traffic_bytes", 0)
-        if flops is None or traffic is None or name not in timed:
+        if flops is None or traffic is None:
             continue
         least_s = {"compute": flops / ceilings.flops_per_s, "bandwidth": traffic / ceilings.bytes_per_s}
-        shares = {bound: seconds / timed[name].seconds for bound, seconds in least_s.items()}
-        holds = max(shares.values()) <= 1
+        shares = {bound: one / timed[name].seconds for bound, one in least_s.items()} if name in timed else {}
+        holds = all(share <= 1 for share in shares.values())
         beaten |= not holds
         found[f"{name}_roofline_s"] = max(least_s.values()) if holds else None
         if traffic:

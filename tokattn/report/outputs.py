@@ -9,7 +9,9 @@ from pathlib import Path
 
 WRITTEN = "tokattn.sha256"  # a line for each version of each file that tokattn has written
 PAGE, PAGE_MARK = "report.html", " · tokattn</title>".encode()
-SAME_TIME_S = 2  # as coarse as a file system's clock gets
+DRAWN = (".png", ".pdf", ".md", ".tex", ".csv", ".html")
+DRAWING_S = 120
+SAME_TIME_S = 0.05  # in a copy of the folder, the files after the page are a moment newer
 
 
 @contextlib.contextmanager
@@ -35,23 +37,31 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _drawn_until(folder: Path) -> float:
-    """A folder with no list of its files was drawn by an earlier release, which wrote the page last."""
+def _line(path: Path) -> str:
+    return f"{_digest(path)}  {path.name}"
+
+
+def _drawn_without_a_list(folder: Path) -> list[Path]:
+    """An earlier release kept no list. It drew all of its files in the moments before the page."""
     page = folder / PAGE
-    drawn = not (folder / WRITTEN).exists() and page.is_file() and PAGE_MARK in page.read_bytes()
-    return page.stat().st_mtime + SAME_TIME_S if drawn else -1
+    if not page.is_file() or PAGE_MARK not in page.read_bytes():
+        return []
+    end = page.stat().st_mtime + SAME_TIME_S
+    files = [path for path in folder.iterdir() if path.is_file() and path.suffix in DRAWN]
+    return [path for path in files if end - DRAWING_S < path.stat().st_mtime < end]
 
 
 class Outputs:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._drawn_until = folder, _drawn_until(folder)
-        listed = folder / WRITTEN
-        self._written = set(listed.read_text("utf-8-sig").splitlines()) if listed.exists() else set()
+        self._folder, self._list = folder, folder / WRITTEN
+        if not self._list.exists():
+            self._list.write_text(
+                "".join(_line(path) + "\n" for path in _drawn_without_a_list(folder)), "utf-8"
+            )
+        self._written = set(self._list.read_text("utf-8-sig").splitlines())
 
     def _is_ours(self, path: Path) -> bool:
-        if path.is_symlink() or not path.is_file():
-            return False
-        return path.stat().st_mtime < self._drawn_until or f"{_digest(path)}  {path.name}" in self._written
+        return path.is_file() and not path.is_symlink() and _line(path) in self._written
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -67,7 +77,7 @@ class Outputs:
                 warnings.warn(f"{name} in {self._folder} is yours, so the run's is {path.name}", stacklevel=1)
             # Listed first: after a crash, a line without its file does no harm.
             if (line := f"{digest}  {path.name}") not in self._written:
-                with (self._folder / WRITTEN).open("a", encoding="utf-8") as listed:
+                with self._list.open("a", encoding="utf-8") as listed:
                     listed.write(line + "\n")
                 self._written.add(line)
             draft.replace(path)

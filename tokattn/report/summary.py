@@ -68,10 +68,10 @@ def fit(part: "pd.DataFrame", column: str, x: str = "context") -> PowerLaw | Non
 
 
 def ratio(column: str, row: Mapping[str, Any], base: Mapping[str, Any]) -> Interval | None:
-    """Of two rows of one sweep, which were timed in turns. What was not timed has no width."""
+    """Of two rows of one sweep. What was not timed has no width."""
     ours, theirs = (Timing.of(one, column.removesuffix("_s")) for one in (row, base))
     if ours and theirs:
-        return ours.over(theirs)
+        return ours.over(theirs, in_turns=row.get("timing_group") == base.get("timing_group"))
     if is_missing(row.get(column)) or is_missing(base.get(column)) or not base[column]:
         return None
     return Interval(*3 * [row[column] / base[column]])
@@ -162,6 +162,8 @@ def caveats(table: "pd.DataFrame") -> list[str]:
         )
     if beaten := count("beats_ceiling"):
         notes.append(f"{beaten} rows were faster than a ceiling's probe, so their share of it is left empty.")
+    if "left_out" in table:
+        notes += [f"Some columns were left out: {reason}." for reason in table.left_out.dropna().unique()]
     if beyond := count("past_model_limit"):
         notes.append(
             f"{beyond} of {len(table)} rows are longer than the context that the model was made for."

@@ -53,9 +53,7 @@ def _each_applied(configs: Sequence[ModelConfig], builds: bool) -> list[Row]:
 def _require_effect(axis: str, asked: Sequence[ModelPoint], applied: Sequence[ModelPoint]) -> None:
     values = {str(point.axes[axis]) for point in asked}
     used = {value for point in applied for value in str(point.axes[axis]).split("+")}
-    # No positions, and a cache that is left to follow the dtype, ask nothing of a layer.
-    asks = values != {"none"} and (axis != "cache_dtype" or any(point.config.cache_dtype for point in asked))
-    if asks and not values & used:
+    if values != {"none"} and not values & used:  # having no positions asks nothing of a layer
         subject = f"attention {asked[0].axes['attention']}"
         subject = "decoding=naive" if axis == "cache_dtype" and not asked[0].cached else subject
         raise UserError(f"{axis} has no effect on {subject}: leave it out")
@@ -70,10 +68,14 @@ def _as_applied(request: Request, points: Sequence[ModelPoint], executor: Execut
     applied = dict(zip(configs, found, strict=True))
     named = []
     for point in points:
-        columns = point.axes | applied[point.model_key] | ({} if point.cached else {"cache_dtype": None})
-        named.append(dataclasses.replace(point, axes=columns))
+        columns, source = point.axes | applied[point.model_key], point.source
+        if not point.cached:
+            columns, source = columns | {"cache_dtype": None}, source.changed(cache_dtype=None)
+        named.append(dataclasses.replace(point, axes=columns, source=source))
     for axis in ("kv_heads", "position", "cache_dtype"):
-        if axes.is_set(request, axis):
+        settings = request.settings
+        has_value = settings.sweep.get(axis) or getattr(settings, axis, None) or settings.model.get(axis)
+        if has_value and axes.is_set(request, axis):
             _require_effect(axis, points, named)
     return axes.distinct(named)
 

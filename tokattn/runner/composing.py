@@ -78,7 +78,9 @@ def _yaml_layers(hydra: Any) -> Iterator[Layer]:
         if source.provider == "command-line" and not is_option:
             written: Any = OmegaConf.to_container(source.load_config(path).config)
             choices = _choices(written.pop("defaults", None))
-            layer = choices | dict(leaves(written, tuple(package.split(".")) if package else ()))
+            # Hydra misses `# @package _global_` after a BOM, and an experiment can mean nothing else.
+            place = tuple(package.split(".")) if package and package != "experiment" else ()
+            layer = choices | dict(leaves(written, place))
             yield {key: value for key, value in layer.items() if key[0] not in NOT_SETTINGS}
 
 

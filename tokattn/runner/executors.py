@@ -25,7 +25,7 @@ class Executor(Protocol):
     def follows(self) -> bool:
         """Whether another process decides what is run, and records it. If so, this has a `follow` method."""
 
-    def start(self, settings: Row) -> Device: ...
+    def start(self) -> Device: ...
 
     def run(self, job: Job) -> Iterator[Any]:
         """Raises `Failure` for what should cost only the job's own row."""
@@ -41,7 +41,7 @@ class Turn:
     """The job of measuring one point in one round. It yields columns, each with the run's answers so far."""
 
     measure: Callable[[Any, Bench], Iterable[Row]]
-    index: int  # in the plan
+    index: int | None  # in the plan; None for a job that follows from the one before it
     point: Any
     bench: Bench
 
@@ -59,7 +59,7 @@ class Direct:
     def __init__(self) -> None:
         self._workspace = Workspace()
 
-    def start(self, settings: Row) -> Device:
+    def start(self) -> Device:
         return ANY_CPU
 
     def run(self, job: Job) -> Iterator[Any]:

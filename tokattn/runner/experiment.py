@@ -45,6 +45,8 @@ class Experiment:
     measure: Callable[[Any, Bench], Iterable[Row]]
     # From the rows and `run.json` alone, so that a folder can be redrawn anywhere.
     report: Callable[["pd.DataFrame", Row], Report]
+    # Measured once, after the point's first round. If it fails, the row lacks only its columns.
+    extra: Callable[[Any, Bench], Iterable[Row]] | None = None
     derived: Callable[["pd.DataFrame"], "pd.DataFrame"] | None = None  # adds what follows from several rows
 
     settings: type[Any] = Settings

@@ -1,7 +1,6 @@
 """An executor whose mesh spans several processes. Process 0 decides and records; the others follow it."""
 
 import dataclasses
-import hashlib
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from jax.experimental.multihost_utils import process_allgather
 from tokattn.devices.device import Device
 from tokattn.errors import Failure, UserError, require_count
 from tokattn.measure.bench import Workspace
-from tokattn.measure.quantities import Row
 from tokattn.runner.executors import Job, Turn, attempt
 from tokattn.runner.in_process import Limits, describe
 
@@ -63,11 +61,8 @@ class Hosts:
         self._workspace = Workspace(largest=lambda value: max(exchange(value)))
         self._in_step = False  # whether all are known to be at the same place, so that an exchange is safe
 
-    def start(self, settings: Row) -> Device:
+    def start(self) -> Device:
         devices = self._processes.join()
-        shared = json.dumps(settings | {"weights": None})  # each host's copy has its own file times
-        if len(set(exchange(hashlib.sha256(shared.encode()).hexdigest()))) > 1:
-            raise UserError("the processes have different settings: only processes.index may differ")
         if self._devices != devices:
             raise UserError(f"the processes have {devices} devices: set mesh.* to multiply to that")
         device = describe(self._limits)
@@ -80,7 +75,7 @@ class Hosts:
             exchange(order)
 
     def run(self, job: Job) -> Iterator[Any]:
-        if isinstance(job, Turn):
+        if isinstance(job, Turn) and job.index is not None:
             self._order([job.index, job.bench.round])
         self._in_step = False
         try:

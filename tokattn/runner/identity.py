@@ -1,7 +1,9 @@
 """What a run is, so that a folder resumes only as itself."""
 
+import contextlib
 import dataclasses
 import hashlib
+import inspect
 import json
 import os
 from pathlib import Path
@@ -9,9 +11,11 @@ from typing import Any
 
 from tokattn.devices.device import Device
 from tokattn.errors import UserError
+from tokattn.measure.bench import Workspace
 from tokattn.measure.quantities import Row, key_of
 from tokattn.runner import environment
-from tokattn.runner.experiment import Plan
+from tokattn.runner.executors import Executor
+from tokattn.runner.experiment import Experiment, Plan
 from tokattn.runner.record import Record
 from tokattn.runner.request import Request
 
@@ -23,9 +27,18 @@ def settings_of(request: Request, plan: Plan) -> Row:
     return {key: value for key, value in settings.items() if key not in NO_BEARING}
 
 
-def digest_of(plan: Plan) -> str:
+def _own_code(experiment: Experiment) -> str:
+    """The text of a user's `measure`. Their `report` may change, since that is how a folder is redrawn."""
+    if not getattr(experiment.measure, "__module__", "").startswith("tokattn."):
+        with contextlib.suppress(OSError, TypeError):  # it has no file to read
+            return inspect.getsource(experiment.measure)
+    return ""
+
+
+def digest_of(experiment: Experiment, plan: Plan) -> str:
     """Of every whole point, so it misses nothing that a summary of the settings might."""
-    return hashlib.sha256("\n".join(point.resolved for point in plan.points).encode()).hexdigest()[:16]
+    parts = [_own_code(experiment), *(point.resolved for point in plan.points)]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
 def environment_of(device: Device | None, plan: Plan) -> Row:
@@ -38,6 +51,18 @@ def environment_of(device: Device | None, plan: Plan) -> Row:
     return machine | {"versions": environment.versions()}
 
 
+def require_agreement(experiment: Experiment, request: Request, plan: Plan, executor: Executor) -> None:
+    """Processes that share a mesh would wait for ever on programs that differ."""
+    shared = settings_of(request, plan) | {"weights": None}  # each host's copy has its own file times
+    number = int(hashlib.sha256(repr((shared, digest_of(experiment, plan))).encode()).hexdigest()[:12], 16)
+
+    def extremes(workspace: Workspace) -> list[float]:
+        return [workspace.largest(number), -workspace.largest(-number)]
+
+    if set(executor.run(extremes)) != {number}:
+        raise UserError("the processes have different settings or variants: only processes.index may differ")
+
+
 def first_difference(old: Any, new: Any, name: str) -> str | None:
     if isinstance(old, dict) and isinstance(new, dict):
         found = (first_difference(old.get(key), new.get(key), f"{name}.{key}") for key in old | new)
@@ -47,10 +72,16 @@ def first_difference(old: Any, new: Any, name: str) -> str | None:
 
 def _other_points(old: Row, new: Row, stored: Record, plan: Plan) -> str | None:
     if "digest" in old:
-        return None if old["digest"] == new["digest"] else "a point's model or its layers' order has changed"
+        return (
+            None
+            if old["digest"] == new["digest"]
+            else "a point's model, its order of layers or `measure` has changed"
+        )
     # A folder with no digest states its variants but not their order, and may name its rows otherwise.
-    if any(len(set(getattr(point, "pattern", ()))) > 1 for point in plan.points):
-        return "it does not record the order of its layers"
+    for point in plan.points:
+        names = {variant.name for variant in getattr(point, "pattern", ())}
+        if len(names) > 1 or (names - {"full"} and point.parts is None):
+            return "its variants were measured by an earlier release"
     axes = [key for key in new["keys"] if all(key in point.axes for point in plan.points)]
     planned = {key_of(point.axes, axes) for point in plan.points}
     return (

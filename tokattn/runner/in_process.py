@@ -9,7 +9,6 @@ from tokattn.devices import local
 from tokattn.devices.device import Device
 from tokattn.errors import UserError
 from tokattn.measure.bench import Workspace
-from tokattn.measure.quantities import Row
 from tokattn.runner.executors import Job, attempt
 
 
@@ -36,7 +35,7 @@ class InProcess:
     def __init__(self, limits: Limits) -> None:
         self._limits, self._workspace = limits, Workspace()
 
-    def start(self, settings: Row) -> Device:
+    def start(self) -> Device:
         return describe(self._limits)
 
     def run(self, job: Job) -> Iterator[Any]:

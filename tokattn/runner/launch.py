@@ -27,14 +27,15 @@ def folder_of(hydra: Any) -> Path:
 
 
 def run_composed(composed: DictConfig, hydra: Any, variants: Mapping[str, Any]) -> Results | None:
-    if "_target_" not in composed:
-        raise UserError(
-            f"choose an experiment with +experiment=NAME: {', '.join(configs.options('experiment'))}"
-        )
     folders = composing.user_folders(hydra)
     objects = [label for label, variant in variants.items() if not isinstance(variant, str)]
     plain = cast(dict[str, Any], OmegaConf.to_container(composed))
     settled = precedence.settle(plain, hydra.runtime.choices, composing.layers(hydra), folders, objects)
+    settled.config.pop("experiment", None)  # the layers have put its settings where they belong
+    if "_target_" not in settled.config:
+        raise UserError(
+            f"choose an experiment with +experiment=NAME: {', '.join(configs.options('experiment'))}"
+        )
     config = OmegaConf.create(settled.config)
     with catalogue.importable(folders):
         experiment = catalogue.find(config["_target_"])

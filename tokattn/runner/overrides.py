@@ -60,6 +60,8 @@ def explain(error: Exception) -> UserError:
         group, name = missing.groups()
         hint = "; for a hub id, folder or file write model=hub model.source=..." if group == "model" else ""
         return UserError(f"unknown {group} {name!r}: choose from {', '.join(configs.options(group))}{hint}")
+    if "@experiment." in text:
+        return UserError("an experiment's YAML must start with `# @package _global_`, with no BOM before it")
     if unknown := re.search(r"Could not override '(.*?)'", text):
         return UserError(
             f"{unknown[1]} is not a setting of this experiment: add --help to see those that are"

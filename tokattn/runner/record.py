@@ -151,9 +151,11 @@ class Record:
         """A row's last line holds all of its samples, so a finished record needs no other."""
         if not any("rounds" in row for row in self.rows):
             return
-        final = latest(self.rows, keys)
-        failed = [row for row in self.rows if "rounds" not in row and row is not final[key_of(row, keys)]]
-        if len(kept := [*failed, *final.values()]) < len(self.rows):
+        lines: dict[tuple[Any, ...], list[Row]] = {}
+        for row in self.rows:
+            failed = [line for line in lines.get(key_of(row, keys), ()) if "rounds" not in line]
+            lines[key_of(row, keys)] = [*failed, row]
+        if len(kept := [line for own in lines.values() for line in own]) < len(self.rows):
             with replacing(self.folder / RESULTS) as draft, draft.open("wb") as file:
                 file.writelines(map(_dump, kept))
                 file.flush()

@@ -4,7 +4,8 @@ Points take turns, in rounds, so that what slows the machine for a while slows a
 error bars. A point's first round measures everything. One that timed something has more, which only time.
 """
 
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ class Rounds:
         default_factory=dict
     )  # the caller adds each row that it records
     answers: dict[Any, Any] = field(default_factory=dict)
+    group: str = ""  # names the points that are now taking turns
 
     def _stored(self, columns: Row) -> Row | None:
         return self.latest.get(key_of(columns, self.experiment.keys))
@@ -61,16 +63,30 @@ class Rounds:
         turns = sum(self.plan.timing.rounds - round_ for round_ in rounds if round_ is not None)
         return turns + sum(len(self._missing(point)) for point in points)
 
+    def _groups(self) -> Iterator[list[int]]:
+        """The points that are waiting. Those that a report sets against each other stay together."""
+        cohorts: dict[Any, list[int]] = {}
+        for index, point in enumerate(self.plan.points):
+            if self._waits_for(point) is not None:
+                cohorts.setdefault(point.cohort if self.plan.timing.rounds > 1 else index, []).append(index)
+        group: list[int] = []
+        for cohort in cohorts.values():
+            for start in range(0, len(cohort), GROUP_POINTS):
+                if len(group) + len(part := cohort[start : start + GROUP_POINTS]) > GROUP_POINTS:
+                    yield sorted(group)
+                    group = []
+                group += part
+        yield sorted(group)
+
     def rows(self) -> Iterator[Row]:
         """Each new line of the record."""
-        points = self.plan.points
-        waiting = [index for index, point in enumerate(points) if self._waits_for(point) is not None]
-        for start in range(0, len(waiting), GROUP_POINTS):
-            if start:
+        for count, group in enumerate(self._groups()):
+            if count:
                 self.executor.release()
+            self.group = uuid.uuid4().hex[:8]
             for round_ in range(self.plan.timing.rounds):
-                for index in waiting[start : start + GROUP_POINTS]:
-                    if self._waits_for(points[index]) == round_:
+                for index in group:
+                    if self._waits_for(self.plan.points[index]) == round_:
                         yield from self.turn(index, round_)
 
     def turn(self, index: int, round_: int) -> Iterator[Row]:
@@ -83,12 +99,22 @@ class Rounds:
         if self.device.peak_method == "allocator" and round_ == 0 and not self.executor.follows:
             self.executor.release()  # an allocator's high-water mark falls only with its process
         budget, earlier = self.plan.timing.of_round(round_), quantities.timings(before or {})
-        bench = Bench(self.device, self.folder, budget, round_, earlier, self.answers)
-        for columns, answers in self.executor.run(
-            Turn(self.experiment.measure, index, self.plan.points[index], bench)
-        ):
+        bench = Bench(self.device, self.folder, budget, self.group, round_, earlier, self.answers)
+        return self._run(Turn(self.experiment.measure, index, self.plan.points[index], bench))
+
+    def _run(self, turn: Turn) -> Iterator[Row]:
+        for columns, answers in self.executor.run(turn):
             self.answers = answers
             yield columns
+
+    def _extra(self, measure: Callable[[Any, Bench], Iterable[Row]], point: Point) -> Row:
+        row: Row = {}
+        try:
+            for columns in self._run(Turn(measure, None, point, Bench(self.device, answers=self.answers))):
+                row |= quantities.flattened(columns)
+        except Failure as failure:
+            row["left_out"] = failure.reason
+        return row
 
     def _blank(self, point: Point) -> Row:
         if self.executor.isolation is None:
@@ -112,9 +138,13 @@ class Rounds:
             if before:
                 return before | {"reason": f"round {round_ + 1} failed: {failure.reason}"}
             row |= {"status": failure.status, "reason": failure.reason}
-        if before is None:
-            return self._blank(point) | row
-        return before | row | {"reason": None, "rounds": round_ + 1}
+        if "rounds" in row:
+            row["timing_group"] = self.group
+        if before:
+            return before | row | {"reason": None, "rounds": round_ + 1}
+        if self.experiment.extra and row.get("status", "ok") in ("ok", "skipped", "oom") and not round_:
+            row |= self._extra(self.experiment.extra, point)
+        return self._blank(point) | row
 
     def _whole_rows(self, index: int) -> Iterator[Row]:
         point = self.plan.points[index]

@@ -41,10 +41,12 @@ def run(experiment: Experiment, request: Request) -> Results | None:
 
 
 def _prepare(experiment: Experiment, request: Request, plan: Plan, executor: Executor) -> Rounds:
-    device = executor.start(identity.settings_of(request, plan))
+    device = executor.start()
     if device.platform != ANY_CPU.platform:
         plan = experiment.points(request, device)
-    return Rounds(experiment, experiment.check(request, plan, executor), executor, device, request.folder)
+    plan = experiment.check(request, plan, executor)
+    identity.require_agreement(experiment, request, plan, executor)
+    return Rounds(experiment, plan, executor, device, request.folder)
 
 
 def _describe(request: Request, rounds: Rounds, stored: Record) -> Row:
@@ -57,7 +59,7 @@ def _describe(request: Request, rounds: Rounds, stored: Record) -> Row:
         "keys": rounds.experiment.keys,
         "environment": identity.environment_of(rounds.device if on_device else None, plan),
         "settings": identity.settings_of(request, plan),
-        "digest": identity.digest_of(plan),
+        "digest": identity.digest_of(rounds.experiment, plan),
     }
     if stored.rows:
         identity.require_same(stored, description, plan)

@@ -87,6 +87,8 @@ def plan(
         "context": default_contexts(base.config, device),
         "dtype": ["float32" if device.platform == "cpu" else "bfloat16"],
     }
+    if device.platform != "cpu" and settings.timing.threads not in (None, "all"):
+        raise UserError(f"timing.threads has no effect on a {device.platform.upper()}: leave it out")
     if needs_weights:
         require_runnable(base.config)
     points = axes.product(

@@ -21,7 +21,6 @@ from tokattn.devices import cores, heap
 from tokattn.devices.device import Device
 from tokattn.errors import Failure
 from tokattn.measure.bench import Workspace
-from tokattn.measure.quantities import Row
 from tokattn.runner import record
 from tokattn.runner.executors import Job, ask, attempt
 from tokattn.runner.in_process import Limits, describe
@@ -72,8 +71,12 @@ class Worker:
             )
         return process, ours
 
-    def start(self, settings: Row) -> Device:
-        return ask(self, "finding the device", describe, self._limits)
+    def start(self) -> Device:
+        device = ask(self, "finding the device", describe, self._limits)
+        if device.platform != "cpu" and self._threads:  # an accelerator's runtime needs the host's threads
+            self._threads = None
+            self.release()
+        return device
 
     def run(self, job: Job) -> Iterator[Any]:
         if self._running is None:
