@@ -43,7 +43,7 @@ mesh: {data: 1, tensor: 1, sequence: 1}  # devices along each axis
 
 timing:
   repeats: 3    # the fewest samples; every round takes at least one
-  seconds: 0.5  # more are taken until the median is steady or this is spent
+  seconds: 0.3  # more are taken until the median is steady or this is spent
   rounds: 6     # passes over the sweep that share those seconds; error bars are how far they differ
   threads: null # on a CPU, a number or all; null: 1, which repeats best
   drift: null   # a share by which to widen the error bars, if you know of changes slower than a run
