@@ -53,11 +53,11 @@ TIMINGS = ("attention", "prefill", "decode_per_token")
 
 
 def contexts(config: ModelConfig, device: Device) -> list[int]:
-    """A CPU gets fewer and shorter lengths, with one more between the last two to show a line as a line."""
+    """A CPU gets four lengths, evenly spaced up to the longest that is quick."""
     if device.platform != "cpu":
         return sweep.default_contexts(config, device)
-    *shorter, longest = sweep.default_contexts(config, device, CPU_PREFILL_FLOPS)[-4:]
-    return [*shorter, 3 * longest // 4, longest] if shorter else [longest]
+    longest = sweep.default_contexts(config, device, CPU_PREFILL_FLOPS)[-1]
+    return sorted({max(longest * quarters // 4, 1) for quarters in (1, 2, 3, 4)})
 
 
 def points(request: Request, device: Device) -> Plan:

@@ -1,6 +1,7 @@
 """The longest context that fits on the device, by the compiler's figures: those that skip a sweep's rows."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -9,6 +10,7 @@ from tokattn.errors import Unsupported
 from tokattn.measure import programs
 from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.program import Program
 from tokattn.measure.quantities import Row
 from tokattn.theory import costs
 
@@ -47,17 +49,20 @@ def longest_context(point: ModelPoint, bench: Bench) -> int | None:
     def formula(context: int) -> int:
         return costs.peak_bytes(config, context, point.batch, cached=point.cached) or 0
 
-    def compiled(context: int) -> float:
-        other = dataclasses.replace(point, context=context)
+    @functools.cache
+    def compiled(program: Callable[..., Program], context: int) -> float:
         try:
-            needed = programs.prefill(other, device, options).peak_bytes
-            if needed > device.memory_bytes:
-                return needed
-            return max(needed, programs.decoding(other, device, options).peak_bytes)
+            return program(dataclasses.replace(point, context=context), device, options).peak_bytes
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):  # as an accelerator's compiler says that it cannot fit
                 raise
             return 2 * device.memory_bytes
+
+    def prefill(context: int) -> float:
+        return compiled(programs.prefill, context)
+
+    def both(context: int) -> float:
+        return max(prefill(context), compiled(programs.decoding, context))
 
     if point.mesh.devices > 1 or not formula(1):
         return None
@@ -65,7 +70,10 @@ def longest_context(point: ModelPoint, bench: Bench) -> int | None:
         raise Unsupported(
             "splash lays out every block of its mask as it compiles, too slowly at such lengths"
         )
-    return search(compiled, formula, device.memory_bytes)
+    longest = search(prefill, formula, device.memory_bytes)
+    if longest and both(longest) > device.memory_bytes:  # decoding seldom needs more, so it is tried last
+        return search(both, formula, device.memory_bytes)
+    return longest
 
 
 def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
