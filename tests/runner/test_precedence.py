@@ -198,7 +198,7 @@ OTHER = {
     },
     **{"model.source": str(RECORDED / "llama"), "checkpoint": str(RECORDED / "llama")},
     **{"attention.window": 7, "attention.layers": ["sinks"], "attention_settings.sinks.first": 1},
-    **{"timing.threads": "all", "timing.drift": 0.1, "limits.memory_bytes": 1e9, "limits.isolate": False},
+    **{"timing.threads": 1, "timing.drift": 0.1, "limits.memory_bytes": 1e9, "limits.isolate": False},
     **{"wandb.mode": "offline", "wandb.project": "p", "wandb.entity": "e", "wandb.group": "g"},
     **{"wandb.public_names": ["n"], "processes.coordinator": "host", "max_measured_flops": 1.0},
     **{"data": STORY, "text_file": STORY, "text": "other", "tokenizer": "bytes", "unit": "characters"},

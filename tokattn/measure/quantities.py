@@ -26,17 +26,19 @@ class Interval(NamedTuple):
 
     @classmethod
     def over_rounds(cls, middle: float, rounds: Sequence[float]) -> Self:
-        """Where another run's median should fall: within two standard errors, as the rounds give them.
+        """Where another run's median should fall: a 95% interval by Student's t, from the rounds.
 
-        Student's t is left out, since with two rounds it would span orders of magnitude.
+        With two or three rounds that would span orders of magnitude, so it stops at twice their range.
         """
+        from scipy.special import stdtrit  # SciPy is slow to import, and most experiments time nothing
+
         count, centre = len(rounds), statistics.median(rounds)
         # From absolute deviations, which one disturbed round sways less than it would squared ones.
         deviation = NORMAL_RATIO * sum(abs(one - centre) for one in rounds) / max(count - 1, 1)
-        error = (
-            NORMAL_RATIO * deviation * (2 / count) ** 0.5
-        )  # this run's median errs, and so does the other's
-        factor = 1 + 2 * min(error, max(rounds) - min(rounds)) / centre
+        # This run's median errs, and so does the other's.
+        error = NORMAL_RATIO * deviation * (2 / count) ** 0.5
+        margin = float(stdtrit(max(count - 1, 1), 0.975)) * error
+        factor = 1 + min(margin, 2 * (max(rounds) - min(rounds))) / centre
         return cls(middle, middle / factor, middle * factor)
 
 

@@ -11,6 +11,8 @@ sweep:
   attention: [full, sliding, sinks, block_sparse, latent, linear]
   seed: [0, 1, 2]
 
+timing: {threads: all}  # most of the run is training
+
 # Scaled down with the context of 64.
 attention_settings:
   sliding: {window: 16}
