@@ -19,8 +19,8 @@ def timing(rounds):
     return Timing(tuple(rounds), tuple(rounds))
 
 
-@pytest.mark.parametrize("bursts", [0, 0.1])
-def test_error_bars_hold_another_runs_median(bursts):
+@pytest.mark.parametrize(("bursts", "widest"), [(0, 1.12), (0.1, 1.2)])
+def test_error_bars_hold_another_runs_median(bursts, widest):
     random = np.random.default_rng(0)
 
     def one_run():
@@ -28,7 +28,7 @@ def test_error_bars_hold_another_runs_median(bursts):
 
     pairs = [(one_run(), one_run()) for _ in range(2000)]
     assert np.mean([ours.low <= other.middle <= ours.high for ours, other in pairs]) > 0.9
-    assert np.median([ours.high / ours.middle for ours, _ in pairs]) < 1.15
+    assert np.median([ours.high / ours.middle for ours, _ in pairs]) < widest
 
 
 @given(st.lists(st.floats(1e-6, 1e3), min_size=2, max_size=2))

@@ -157,7 +157,7 @@ def caveats(table: "pd.DataFrame") -> list[str]:
         notes.append(threads)
     if cached := count("fits_processor_cache"):
         notes.append(
-            f"In {cached} of {len(table)} rows, weights and KV fit in the processor's cache, "
+            f"In {cached} of {len(table)} rows, what a step must read fits in the processor's cache, "
             "which makes decoding quicker there."
         )
     if beaten := count("beats_ceiling"):
