@@ -52,6 +52,7 @@ TABLE = ["model=tiny", "sweep.kernel=[naive]", "limits.isolate=false", "max_meas
         (["attention=sliding", "attention.window=8", "window=9"], "both set window"),
         (["model.tied_embeddings=no"], "true or false"),
         (["model.rope_scaling.factor=4"], "rope_scaling needs"),
+        (["model.kernel=xla"], "write kernel=xla"),
         (["timing.threads=0"], "must be all, or a whole number"),
         (["timing.threads=9999"], "more than the"),
         (["timing.threads=1", "limits.isolate=false"], "needs a worker process"),

@@ -66,7 +66,9 @@ def _names(axis: str) -> list[Key]:
         return [("sweep", axis), (axis,), *DEFINITIONS]
     if axis == "window":
         return [("sweep", axis), (axis,), ("attention", axis)]
-    return [("sweep", axis), (axis,), ("model", axis)]
+    if axis in ("d_model", "kv_heads", "position"):
+        return [("sweep", axis), (axis,), ("model", axis)]
+    return [("sweep", axis), (axis,)]
 
 
 def _said(layer: Layer, names: Collection[Key]) -> list[Key]:
@@ -86,9 +88,7 @@ def _winner(axis: str, layers: Sequence[Layer]) -> tuple[int, Key] | None:
         said = _said(layer, _names(axis))
         if axis == "d_model" and said[1:]:  # the axis scales a model whose own width `model.d_model` has set
             said = [name for name in said if name != ("model", axis)]
-        if (
-            axis == "attention" and (axis,) in said and set(said) & set(DEFINITIONS)
-        ):  # it edits the chosen one
+        if axis == "attention" and (axis,) in said:  # beside a chosen variant, a definition only edits it
             said = [name for name in said if name not in DEFINITIONS]
         if said[1:]:
             raise _conflict(said[1], said[0], axis)

@@ -30,9 +30,7 @@ class Rounds:
     executor: Executor
     device: Device
     folder: Path
-    latest: dict[tuple[Any, ...], Row] = field(
-        default_factory=dict
-    )  # the caller adds each row that it records
+    latest: dict[tuple[Any, ...], Row] = field(default_factory=dict)  # the caller adds each new row
     answers: dict[Any, Any] = field(default_factory=dict)
     group: str = ""  # names the points that are now taking turns
 
