@@ -189,6 +189,7 @@ def test_a_page_runs(page, typed):
     exec(compile("\n".join(blocks(text, "python")), page, "exec"), {"__name__": "docs"})
 
 
+@pytest.mark.slow
 def test_the_experiment_of_ones_own_runs(run, tmp_path):
     page = PAGES["architecture.md"].read_text("utf-8")
     (tmp_path / "experiment").mkdir()

@@ -48,6 +48,7 @@ def app(monkeypatch):
     app.close()
 
 
+@pytest.mark.slow
 def test_typing_choosing_clicking_and_estimating(page, app):
     assert app.local_url.startswith("http://127.0.0.1:") and not app.share and not app.analytics_enabled
     page.goto(app.local_url)

@@ -61,6 +61,7 @@ def test_kv_cache_weighs_real_buffers(run):
         )
 
 
+@pytest.mark.slow
 def test_kv_cache_measures_the_error_of_fewer_bits(run):
     settings = [
         "model=hub",
@@ -137,6 +138,7 @@ def test_the_timed_takeover_is_searched_for_not_assumed(monkeypatch, guess):
     assert layer_split.measured_takeover(batched, Bench(ANY_CPU), guess) == 1000
 
 
+@pytest.mark.slow
 def test_each_batch_has_its_own_takeover(run, monkeypatch):
     monkeypatch.setattr(layer_split, "measured_takeover", lambda point, *_: 1000 // point.batch)
     settings = ["d_model=16", "position=rope", "context=4", "sweep.batch=[1,2]", "model.layers=1"]
@@ -161,6 +163,7 @@ def test_a_logit_error_is_that_of_the_rows_own_attention(run):
     assert "no logit error for wide" in " ".join(results.report.findings)
 
 
+@pytest.mark.slow
 def test_each_cache_dtype_has_its_own_comparison_with_naive_decoding(run):
     table = run(
         "decoding", *IN_PROCESS, "model.layers=1", "context=8", "sweep.cache_dtype=[int8,float32]"

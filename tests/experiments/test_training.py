@@ -112,6 +112,7 @@ def test_the_pareto_front_drops_what_is_dominated():
     assert quality.pareto_front(means, "cost").index.tolist() == [1, 3]
 
 
+@pytest.mark.slow
 def test_loss_by_position_runs_past_the_trained_length(run):
     settings = [
         "context=8",

@@ -193,6 +193,7 @@ def test_each_job_of_a_multirun_is_one_run_and_a_bad_one_stops_no_other(tmp_path
     assert leaks(wandb_bytes(first), tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_resumed_run_holds_all_the_rows(run, drawn):
     run("estimate", *ESTIMATE, "wandb.mode=disabled")
     folder = run("estimate", *ESTIMATE, OFFLINE).folder
@@ -212,6 +213,7 @@ def test_a_run_with_an_unmeasured_row_has_no_metric_to_win_a_sweep_with(tmp_path
 
 
 @pytest.mark.parametrize("mode", ["offline", "online"])
+@pytest.mark.slow
 def test_nothing_about_the_machine_is_sent(run, server, drawn, tmp_path, monkeypatch, mode):
     (tmp_path / "config-defaults.yaml").write_text(f"data: {{value: {SECRET}}}")
     (tmp_path / "more.yaml").write_text(f"more: {{value: {SECRET}}}")
@@ -238,6 +240,7 @@ def test_nothing_about_the_machine_is_sent(run, server, drawn, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("source", [f"{SECRET}/config.json", f"{SECRET}.json"])
+@pytest.mark.slow
 def test_a_local_models_name_is_only_in_the_local_figure(run, drawn, tmp_path, source):
     (tmp_path / source).parent.mkdir(exist_ok=True)
     shutil.copy(RECORDED / "llama/config.json", source)
@@ -349,6 +352,7 @@ def compare():
         (compare, "to_baseline_ratio", 0),
     ],
 )
+@pytest.mark.slow
 def test_users_text_and_file_names_stay_here(run, drawn, tmp_path, experiment, number, figures):
     folder = run(experiment.__name__, *experiment(), OFFLINE).folder
     assert number in steps(folder)[-1]
@@ -372,6 +376,7 @@ def test_numbers_that_would_spell_a_text_stay_here(run, drawn, tmp_path):
     ("mode", "offline_runs", "online_runs"),
     [("", 1, 0), ("dryrun", 1, 0), ("disabled", 0, 0), ("run", 0, 1), ("shared", 0, 1)],
 )
+@pytest.mark.slow
 def test_every_mode_of_wandb_is_understood(run, server, drawn, monkeypatch, mode, offline_runs, online_runs):
     monkeypatch.setenv("WANDB_MODE", mode)
     folder = run("estimate", *ESTIMATE).folder

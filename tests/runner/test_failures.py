@@ -54,6 +54,7 @@ def test_a_disk_that_fills_at_any_file_loses_nothing(run, tmp_path):
     assert run("bpe", "vocab_size=330").rows == whole.rows
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_does_not_fit_is_retried_and_keeps_its_tokenizer(run, tmp_path):
     trained = tokattn.train_bpe(STORY, 300, progress=False)
     trained.save(path := tmp_path / "mine.json")
@@ -109,6 +110,7 @@ def test_a_record_with_old_mac_line_ends_is_not_dropped_as_torn(stored):
         tokattn.read_results(stored)
 
 
+@pytest.mark.slow
 def test_with_no_hub_and_no_cache_a_run_fails_without_retrying(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -31,6 +31,7 @@ def test_a_users_files_are_neither_overwritten_nor_deleted(run, tmp_path):
 
 
 @pytest.mark.parametrize("listed", [True, False], ids=["this release", "an earlier release"])
+@pytest.mark.slow
 def test_a_redraw_replaces_its_own_files_and_keeps_an_edited_one(run, listed):
     folder = run("memory_table", *TABLE).folder
     if not listed:

@@ -34,6 +34,7 @@ def test_the_worked_example_runs_against_a_wheel_in_another_folder(tmp_path):
     assert (tmp_path / "out/masks.png").exists()
 
 
+@pytest.mark.slow
 def test_a_variant_from_a_notebook_cell_reaches_the_worker_and_is_checked_first(run):
     cell = {"__name__": "__main__", "tokattn": tokattn}
     exec("@tokattn.mask_variant(keep=lambda: tokattn.Keep(last=4))\ndef leaky(q, k): return q - k < 5", cell)
@@ -41,6 +42,7 @@ def test_a_variant_from_a_notebook_cell_reaches_the_worker_and_is_checked_first(
         run("variants", *QUICK, "context=8", attention=["full", cell["leaky"]])
 
 
+@pytest.mark.slow
 def test_layers_mix_variants(run):
     (row,) = run(
         "variants", *IN_PROCESS, "attention=local_global", "attention.window=4", "context=20"

@@ -123,6 +123,7 @@ def test_a_stored_folder_never_names_code_to_import(run):
     assert "this" not in sys.modules
 
 
+@pytest.mark.slow
 def test_the_command_lists_experiments_and_words_errors(tmp_path):
     listing = cli(cwd=tmp_path).stdout
     assert all(f"  {name} " in listing for name in configs.options("experiment"))
@@ -208,6 +209,7 @@ def test_an_experiment_written_as_a_class_is_told_its_upgrade_step(run, tmp_path
         run("memory_table", "_target_=mine.Mine", config_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_leaves_the_callers_process_as_it_was(run, tmp_path):
     mine = shutil.copytree(ROOT / "experiments/my_variant", tmp_path / "mine")
 
