@@ -1,3 +1,4 @@
+import functools
 import json
 import logging
 import os
@@ -142,7 +143,11 @@ def test_a_stopped_run_leaves_no_worker_and_resumes(tmp_path, stop):
         "hydra.run.dir=out",
     ]
     path = tmp_path / "out/results.jsonl"
-    with subprocess.Popen(command(*arguments), cwd=tmp_path, stderr=subprocess.PIPE) as driver:
+    # A shell's background job ignores SIGINT, and so would its children.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command(*arguments), cwd=tmp_path, stderr=subprocess.PIPE, preexec_fn=heed
+    ) as driver:
         while driver.poll() is None and not (path.exists() and path.stat().st_size):
             time.sleep(0.01)
         workers = psutil.Process(driver.pid).children()
