@@ -15,9 +15,11 @@ from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.predictions import model_columns
 from tokattn.measure.quantities import flattened
 from tokattn.model.source import find
+from tokattn.theory.hardware import Hardware
 
 llama = functools.partial(tokattn.estimate, "llama-3.1-8b")
 CARD = {"name": "card", "memory_bytes": 40e9, "bytes_per_s": 1e12, "flops_per_s": {"bfloat16": 1e14}}
+GPU = configs.read("hardware", "t4")["gpu"]
 
 
 def test_llama_by_hand():
@@ -53,7 +55,7 @@ def test_the_longest_context_and_largest_batch_are_the_last_that_fit():
 
 
 def test_nothing_fits_where_the_weights_do_not():
-    estimate = llama(hardware="tpu-v5e")
+    estimate = llama(hardware="t4")
     assert (estimate.longest_context_tokens, estimate.largest_batch, estimate.largest_decode_batch) == (
         0,
         0,
@@ -87,6 +89,15 @@ def test_every_preset_gives_times_in_its_usual_dtype(hardware):
     assert (estimate.prefill_bound, estimate.decode_bound, estimate.fits) == ("compute", "bandwidth", True)
 
 
+@pytest.mark.parametrize(
+    ("name", "datasheet_flops_per_s"),  # float32 without tensor cores
+    [("t4", 8.1e12), ("l4", 30.3e12), ("a100", 19.5e12), ("h100", 67e12), ("h200", 67e12), ("b200", 75e12)],
+)
+def test_a_gpus_cores_and_clock_give_its_datasheets_rate(name, datasheet_flops_per_s):
+    gpu = Hardware.of(configs.read("hardware", name)).gpu
+    assert 2 * gpu.cores * gpu.fpus_per_core * gpu.clock_hz == pytest.approx(datasheet_flops_per_s, rel=0.01)
+
+
 def test_a_dtype_without_a_rate_has_bytes_but_no_times():
     estimate = llama(hardware="t4", dtype="bfloat16")
     assert estimate.kv_bytes and estimate.prefill_roofline_s is None
@@ -110,6 +121,13 @@ def test_a_dtype_without_a_rate_has_bytes_but_no_times():
         ({"hardware": CARD | {"flops_per_s": {"bf16": 1e14}}}, "'bf16'"),
         ({"hardware": CARD | {"memory_gb": 80}}, "memory_gb is not a setting"),
         ({"hardware": {"name": "card"}}, "memory_bytes is missing"),
+        ({"hardware": CARD | {"gpu": "t4"}}, "hardware.gpu='t4' is not a block"),
+        ({"hardware": CARD | {"gpu": {"kind": "card"}}}, "hardware.gpu.capability is missing"),
+        ({"hardware": CARD | {"gpu": GPU | {"sms": 40}}}, "hardware.gpu.sms is not a setting"),
+        ({"hardware": CARD | {"gpu": GPU | {"kind": 4}}}, "hardware.gpu.kind=4 must be a name"),
+        ({"hardware": CARD | {"gpu": GPU | {"capability": 7.5}}}, "such as 75 for 7.5"),
+        ({"hardware": CARD | {"gpu": GPU | {"cores": 0}}}, "hardware.gpu.cores=0 must be a whole number"),
+        ({"hardware": CARD | {"gpu": GPU | {"clock_hz": 1.59}}}, "clock_hz=1.59 must be a number in base"),
     ],
 )
 def test_bad_settings_are_refused(settings, named):

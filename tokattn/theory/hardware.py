@@ -1,13 +1,45 @@
-"""An accelerator as its datasheet states it, and the roofline that follows."""
+"""An accelerator as its datasheet and its runtime state it, and the roofline that follows."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from numbers import Real
 from typing import Any, Self
 
-from tokattn.errors import UserError, require_choice
+from tokattn.errors import UserError, require_choice, require_count
 from tokattn.theory.config import ITEM_BYTES
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a compiler needs to know of an NVIDIA GPU. A core is a streaming multiprocessor."""
+
+    kind: str  # the name that CUDA reports
+    capability: int  # 10 * major + minor
+    cores: int
+    fpus_per_core: int
+    threads_per_core: int
+    blocks_per_core: int
+    shared_bytes_per_core: int
+    shared_bytes_per_block: int  # the limit that a kernel can opt in to
+    l2_bytes: int
+    clock_hz: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) or not self.kind:
+            raise UserError(f"hardware.gpu.kind={self.kind!r} must be a name, such as Tesla T4")
+        if not isinstance(self.capability, int) or self.capability < 10:
+            raise UserError(
+                f"hardware.gpu.capability={self.capability!r} must be 10 * major + minor, such as 75 for 7.5"
+            )
+        counts = [field.name for field in fields(self) if field.type is int]
+        require_count(**{f"hardware.gpu.{name}": getattr(self, name) for name in counts})
+        _require_base_units("gpu.clock_hz", self.clock_hz, example="1.98e9")
+
+    @classmethod
+    def of(cls, settings: Any) -> Self:
+        _require_keys("hardware.gpu", settings, cls)
+        return cls(**settings)
 
 
 @dataclass(frozen=True)
@@ -16,6 +48,7 @@ class Hardware:
     memory_bytes: float
     bytes_per_s: float
     flops_per_s: Mapping[str, float]  # dense matmuls, by dtype
+    gpu: Gpu | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.flops_per_s, Mapping) or not self.flops_per_s:
@@ -25,18 +58,16 @@ class Hardware:
             require_choice("dtype in hardware.flops_per_s", dtype, ITEM_BYTES)
             sizes[f"flops_per_s.{dtype}"] = rate
         for key, value in sizes.items():
-            # No device is this small, so such a number was meant as GB or TFLOP/s.
-            if not isinstance(value, Real) or not 1e6 <= float(value) < math.inf:
-                raise UserError(f"hardware.{key}={value!r} must be a number in base units, such as 80e9")
+            _require_base_units(key, value, example="80e9")
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
         """From the contents of a YAML."""
-        names = [field.name for field in fields(cls)]
-        if wrong := [key for key in (*settings, *names) if (key in names) != (key in settings)]:
-            problem = "is missing" if wrong[0] in names else "is not a setting"
-            raise UserError(f"hardware.{wrong[0]} {problem}: hardware needs {', '.join(names)}")
-        return cls(**settings)
+        _require_keys("hardware", settings, cls)
+        values = dict(settings)
+        if values.get("gpu") is not None:
+            values["gpu"] = Gpu.of(values["gpu"])
+        return cls(**values)
 
     @property
     def usual_dtype(self) -> str:
@@ -47,3 +78,23 @@ class Hardware:
         if flops is None or traffic is None or dtype not in self.flops_per_s:
             return None, None
         return max((flops / self.flops_per_s[dtype], "compute"), (traffic / self.bytes_per_s, "bandwidth"))
+
+
+def _require_keys(group: str, settings: Any, schema: type) -> None:
+    known = [field.name for field in fields(schema)]
+    required = [field.name for field in fields(schema) if field.default is MISSING]
+    needs = f"{group} needs {', '.join(required)}"
+    if not isinstance(settings, Mapping):
+        raise UserError(f"{group}={settings!r} is not a block of settings: {needs}")
+    for key in settings:
+        if key not in known:
+            raise UserError(f"{group}.{key} is not a setting: {needs}")
+    for key in required:
+        if key not in settings:
+            raise UserError(f"{group}.{key} is missing: {needs}")
+
+
+def _require_base_units(key: str, value: Any, example: str) -> None:
+    # No device is this small or slow, so such a number was meant as GB, GHz or TFLOP/s.
+    if not isinstance(value, Real) or not 1e6 <= float(value) < math.inf:
+        raise UserError(f"hardware.{key}={value!r} must be a number in base units, such as {example}")

@@ -1,6 +1,19 @@
-# Source: NVIDIA L4 Tensor Core GPU datasheet.
+# Rates: NVIDIA L4 Tensor Core GPU datasheet.
 # Its rates assume 2:4 sparsity, so they are halved here. float32 runs as TF32.
+# Memory and `gpu`: a published output of CUDA's deviceQuery, with ECC on.
+# The limits of a core: cuda::arch_traits in NVIDIA's CCCL.
 name: L4
-memory_bytes: 24e9
+memory_bytes: 23612293120
 bytes_per_s: 300e9
 flops_per_s: {bfloat16: 121e12, float16: 121e12, float32: 60e12}
+gpu:
+  kind: NVIDIA L4
+  capability: 89
+  cores: 58
+  fpus_per_core: 128
+  threads_per_core: 1536
+  blocks_per_core: 24
+  shared_bytes_per_core: 102400
+  shared_bytes_per_block: 101376
+  l2_bytes: 50331648
+  clock_hz: 2.04e9

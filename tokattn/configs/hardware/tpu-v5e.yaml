@@ -1,6 +1,7 @@
-# Source: Google Cloud's "TPU v5e" page, one chip. Some editions of it give 800 GiB/s, which is 5% more.
+# Rates: Google Cloud's "TPU v5e" page, one chip. Some editions of it give 800 GiB/s, which is 5% more.
 # JAX multiplies float32 at bfloat16's precision by default, and so at its rate.
+# Memory: hbm_capacity_bytes in JAX's tpu_info.
 name: TPU v5e
-memory_bytes: 16e9
+memory_bytes: 17.2e9
 bytes_per_s: 819e9
 flops_per_s: {bfloat16: 197e12, float32: 197e12}

@@ -1,6 +1,7 @@
-# Source: Google Cloud's "TPU v6e" page, one chip.
+# Rates: Google Cloud's "TPU v6e" page, one chip.
 # JAX multiplies float32 at bfloat16's precision by default, and so at its rate.
+# Memory: hbm_capacity_bytes in JAX's tpu_info.
 name: TPU v6e
-memory_bytes: 32e9
+memory_bytes: 34.4e9
 bytes_per_s: 1638e9
 flops_per_s: {bfloat16: 918e12, float32: 918e12}
