@@ -1,5 +1,6 @@
 """The errors that users are meant to read, and the checks that raise them."""
 
+import re
 from collections.abc import Collection
 from numbers import Integral
 from typing import Any
@@ -34,6 +35,10 @@ def require_count(minimum: int = 1, /, **values: Any) -> None:
 def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise UserError(f"unknown {name} {value!r}: choose from {', '.join(choices)}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
 
 
 def first_line(error: BaseException) -> str:

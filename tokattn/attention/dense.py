@@ -16,5 +16,5 @@ class Dense(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(self, x: Float[Array, "*B I"]) -> Float[Array, "*B O"]:
-        out = project(x, self.weight[...])
+        out = project(x, self.weight[...], narrow=True)
         return (out if self.bias is None else out + self.bias[...]).astype(x.dtype)

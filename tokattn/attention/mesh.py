@@ -1,6 +1,7 @@
 """The device mesh: sequences over `data`, heads and matrices over `tensor`, and tokens over `sequence`."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,8 +20,11 @@ def mesh(data: int = 1, tensor: int = 1, sequence: int = 1) -> AbstractContextMa
     require_count(data=data, tensor=tensor, sequence=sequence)
     if (needed := data * tensor * sequence) > jax.device_count():
         raise Unsupported(f"the mesh needs {needed} devices, and there are {jax.device_count()}")
-    devices = jax.devices()[:needed]
-    return jax.set_mesh(jax.make_mesh((data, tensor, sequence), AXES, (AxisType.Auto,) * 3, devices=devices))
+    return over(jax.devices()[:needed], (data, tensor, sequence))
+
+
+def over(devices: Sequence[Any], shape: tuple[int, int, int]) -> AbstractContextManager[Any]:
+    return jax.set_mesh(jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices))
 
 
 def size(axis: Axis = AXES) -> int:

@@ -13,6 +13,7 @@ from tokattn.attention import kernels
 from tokattn.attention.mask import View
 from tokattn.attention.positions import Span, alibi_slopes
 from tokattn.theory import blocks
+from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -116,9 +117,9 @@ class Variant:
         """What a prefill asks of a softmax kernel, if it uses one. The four methods below follow from it."""
         return None
 
-    def kernel(self, config: ModelConfig, context: int, platform: str = "cpu") -> str | None:
+    def kernel(self, config: ModelConfig, context: int, chip: Chip = CPU) -> str | None:
         problem = self.problem(config, context)
-        return kernels.choose(config.kernel, problem, platform) if problem else None
+        return kernels.choose(config.kernel, problem, chip) if problem else None
 
     def scores_bytes(self, config: ModelConfig, context: int) -> int | None:
         """The textbook figure: the scores that exist at one time, in the model's dtype."""

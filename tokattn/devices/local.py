@@ -1,6 +1,7 @@
 """Describes the device that is attached to this process."""
 
 import contextlib
+import os
 import platform
 import re
 from pathlib import Path
@@ -10,6 +11,10 @@ import psutil
 
 from tokattn.devices import cores, memory
 from tokattn.devices.device import Device
+from tokattn.devices.platform import attached
+
+DEFAULT_GPU_SHARE = 0.75
+GPU_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def _read(path: str) -> str:
@@ -26,21 +31,34 @@ def _free_host_bytes() -> int:
     return free
 
 
+def _gpu_share() -> float:
+    stated = (os.environ.get(name) for name in GPU_SHARE_VARIABLES)
+    return float(next(filter(None, stated), DEFAULT_GPU_SHARE))
+
+
 def describe() -> Device:
     device, precision = jax.local_devices()[0], jax.config.jax_default_matmul_precision or "default"
     if stats := device.memory_stats():
         free = stats["bytes_limit"] - stats["bytes_in_use"]
-        return Device(device.platform, device.device_kind, free, None, None, memory.method(), precision)
+        share = _gpu_share() if device.platform == "gpu" else None
+        return Device(
+            attached(),
+            device.device_kind,
+            free,
+            share,
+            peak_method=memory.method(),
+            matmul_precision=precision,
+        )
     name = next(iter(re.findall(r"model name\s*: (.*)", _read("/proc/cpuinfo"))), platform.machine())
     cache = _read("/sys/devices/system/cpu/cpu0/cache/index3/size").removesuffix("K")
     return Device(
-        device.platform,
+        attached(),
         f"{name}, {cores.count()} cores",
         _free_host_bytes(),
-        1024 * int(cache) if cache.isdigit() else None,
-        cores.threads(),
-        memory.method(),
-        precision,
+        cache_bytes=1024 * int(cache) if cache.isdigit() else None,
+        threads=cores.threads(),
+        peak_method=memory.method(),
+        matmul_precision=precision,
     )
 
 

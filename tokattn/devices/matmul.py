@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tokattn.devices import platform
+from tokattn.theory.chip import CPU
 
 # Decoding one sequence on a CPU is a chain of matrix-vector products, for which the matmul library repacks
 # every weight. A fused multiply-and-sum streams them up to three times faster, but only in a program that is
@@ -18,14 +19,17 @@ streaming = jax.make_user_context(False)  # true while such a program is traced
 FEW_ROWS = 32
 
 
-def project(x: Float[Array, "*B I"], weight: Float[Array, "O I"]) -> Float[Array, "*B O"]:
-    """`x @ weight.T`, accumulated and returned in float32."""
-    rows, on_cpu = x.size // x.shape[-1], platform.current() == "cpu"
+def project(x: Float[Array, "*B I"], weight: Float[Array, "O I"], narrow: bool = False) -> Float[Array, "*B O"]:
+    """`x @ weight.T`, accumulated in float32, and returned in it unless the caller would `narrow` it anyway."""
+    rows, on_cpu = x.size // x.shape[-1], platform.current() == CPU
     if on_cpu and 1 < rows <= FEW_ROWS and weight.dtype == jnp.float32:
         # The library repacks its right operand, so the few rows go there. The barriers keep them there.
         columns = jax.lax.optimization_barrier(x.reshape(rows, -1).T)
         return jax.lax.optimization_barrier(weight @ columns).T.reshape(*x.shape[:-1], -1)
-    if rows > 1 or not on_cpu:
+    if not on_cpu:
+        # A GPU's library writes its result as it is asked to, and narrowing it later takes a second pass.
+        return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=x.dtype if narrow else jnp.float32)
+    if rows > 1:
         return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=jnp.float32)
     row = x.reshape(-1)
     if streaming.value:
@@ -46,6 +50,6 @@ def look_up(table: Float[Array, "V D"], rows: Int[Array, "*B"]) -> Float[Array, 
 
 def batched(pattern: str, rows: Float[Array, "B R X"], other: Float[Array, "B S H"]) -> Float[Array, "B R Y"]:
     """An einsum over stacks of matrices, accumulated and returned in float32."""
-    if rows.shape[1] == 1 and rows.dtype != jnp.float32 and platform.current() == "cpu":
+    if rows.shape[1] == 1 and rows.dtype != jnp.float32 and platform.current() == CPU:
         return batched(pattern, rows.repeat(2, 1), other)[:, :1]  # the slow path that `project` avoids
     return jnp.einsum(pattern, rows, other, preferred_element_type=jnp.float32)

@@ -85,7 +85,7 @@ def fact_points(request: Request, device: Device, source: Source) -> Iterator[Mo
             variants = pattern.configure(variants, {"window": fact.window})
         for context in dict.fromkeys(fact.context):
             values = {"attention": name, "context": context, "batch": 1, "decoding": "cached", "seed": 0}
-            point = axes.make_point(source.changed(attention=variants), values, device.platform)
+            point = axes.make_point(source.changed(attention=variants), values, device.chip)
             inputs = (request.settings.checkpoint, fact.trials)
             yield dataclasses.replace(point, axes=point.axes | {"test": "fact"}, parts=parts, inputs=inputs)
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tokattn.devices.device import Device
-from tokattn.measure import capacity, fits
+from tokattn.measure import capacity, compile_only, fits
 from tokattn.measure.inference import inference
 from tokattn.measure.quantities import Row
-from tokattn.report import figures, summary
+from tokattn.report import compiled, figures, summary
 from tokattn.report.content import Chart, Report
 from tokattn.runner import axes, sweep
-from tokattn.runner.experiment import Plan
+from tokattn.runner.experiment import CompileOnly, Plan
 from tokattn.runner.request import Request
 from tokattn.theory.config import ModelConfig
 from tokattn.units import human_bytes, human_seconds, is_missing, roughly
@@ -38,12 +38,6 @@ TRAINING = {
     "train_step_s": "time",
     "train_compiled_bytes": "peak compiled",
     "train_measured_bytes": "peak measured",
-}
-SPREAD = {
-    "weights_per_device_bytes": "weights",
-    "kv_per_device_bytes": "KV cache",
-    "prefill_communication_bytes": "received in prefill",
-    "decode_communication_bytes": "received in a decode step",
 }
 RATIOS = {"against": "against", "attention_against": "attention alone", "prefill_against": "prefill"}
 KERNELS_TITLE = "Time against another kernel, with its error bars"
@@ -85,7 +79,7 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
                 if "train_step_s" in table
                 else []
             ),
-            *([summary.table_of("mesh", "On each device", table, SPREAD)] if "devices" in table else []),
+            *summary.mesh_table(table),
             *(
                 [summary.table_of("kernels", KERNELS_TITLE, kernels, {"kernel": "kernel"} | RATIOS)]
                 if len(kernels)
@@ -122,12 +116,9 @@ def kernel_findings(kernels: "pd.DataFrame") -> Iterator[str]:
 
 def scaling(part: "pd.DataFrame") -> Iterator[str]:
     """What one series shows."""
-    if compiled := summary.fit(part, "attention_compiled_bytes"):
+    if law := summary.fit(part, "attention_compiled_bytes"):
         measured = summary.fit(part, "attention_measured_bytes")
-        growth = f"as {compiled}"
-        if compiled.constant is None and compiled.high < 1:  # a kernel's blocks may still be widening
-            growth = f"no faster than linearly over {compiled.start:,}–{compiled.stop:,} tokens"
-        yield f"attention's compiled memory grows {growth}" + (
+        yield f"attention's compiled memory grows {summary.growth(law)}" + (
             f" (measured: {measured})." if measured else "."
         )
     timed = part.dropna(subset="prefill_s").sort_values("context")
@@ -151,8 +142,7 @@ def scaling(part: "pd.DataFrame") -> Iterator[str]:
 
 def memory_chart(parts: figures.Series) -> Chart:
     figure, axes = figures.panels(3)
-    titles = {"attention": "Attention, one layer", "peak": "Whole model, at its peak", "kv": "KV cache"}
-    for ax, (name, title) in zip(axes, titles.items(), strict=True):
+    for ax, (name, title) in zip(axes, compiled.PANELS.items(), strict=True):
         columns = {"predicted": f"{name}_predicted_bytes", "compiled": f"{name}_compiled_bytes"}
         figures.scaling(ax, parts, "context", title, f"{name}_measured_bytes", **columns, log=True)
     figures.legend(
@@ -176,6 +166,7 @@ EXPERIMENT = sweep.Sweep(
     measure=inference,
     extra=capacity.measure,
     report=report,
+    compile_only=CompileOnly(compile_only.whole_model, lambda table, description: compiled.report(table)),
     settings=sweep.HostsSettings,
     columns=(
         "params",

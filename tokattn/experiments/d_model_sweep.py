@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from tokattn.devices.device import Device
 from tokattn.errors import Failure, UserError
-from tokattn.measure import capacity, layer_split
+from tokattn.measure import capacity, compile_only, layer_split
 from tokattn.measure.bench import Bench
 from tokattn.measure.inference import inference
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
-from tokattn.report import figures, summary
+from tokattn.report import compiled, figures, summary
 from tokattn.report.content import Chart, Report
 from tokattn.runner import axes, sweep
-from tokattn.runner.experiment import Plan
+from tokattn.runner.experiment import CompileOnly, Plan
 from tokattn.runner.request import Request
 from tokattn.units import human, roughly
 
@@ -34,6 +34,7 @@ TAKEOVER = {
     "takeover_predicted_tokens": "takes over, by FLOPs",
     "takeover_measured_tokens": "takes over, timed",
 }
+WORK = {"params": "parameters", "takeover_predicted_tokens": "attention takes over, by FLOPs"}
 
 
 def points(request: Request, device: Device) -> Plan:
@@ -57,6 +58,11 @@ def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
             yield {"takeover_measured_tokens": timed_takeover(point, bench, predicted)}
 
 
+def compile_for_target(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    yield from compile_only.whole_model(point, bench)
+    yield {"takeover_predicted_tokens": layer_split.predicted_takeover(point)}
+
+
 def timed_takeover(point: ModelPoint, bench: Bench, predicted: int) -> int | None:
     """The search is slow, so points share it. Of the position schemes only ALiBi changes what it times."""
     position = "alibi" if point.config.position == "alibi" else "none"
@@ -68,7 +74,9 @@ def timed_takeover(point: ModelPoint, bench: Bench, predicted: int) -> int | Non
 
 
 def report(table: "pd.DataFrame", description: Row) -> Report:
-    parts = summary.series(table, "d_model", "kv_heads" if follows_width(table) else "d_model")
+    parts = summary.series(
+        table, "d_model", "kv_heads" if summary.kv_heads_follow_width(table) else "d_model"
+    )
     exponents = summary.fits(parts, ["params", "kv_measured_bytes", "prefill_s", *SPLIT], x="d_model")
     return Report(
         [*findings(table, parts), *summary.caveats(table)],
@@ -85,11 +93,6 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
         [width_chart(parts), layer_chart(parts)],
         exponents,
     )
-
-
-def follows_width(table: "pd.DataFrame") -> bool:
-    """Whether KV heads only grew with the width, and were not swept themselves."""
-    return bool((table.groupby("d_model").kv_heads.nunique() <= 1).all())
 
 
 def findings(table: "pd.DataFrame", parts: figures.Series) -> Iterator[str]:
@@ -158,6 +161,9 @@ EXPERIMENT = sweep.Sweep(
     measure=measure,
     extra=capacity.measure,
     report=report,
+    compile_only=CompileOnly(
+        compile_for_target, lambda table, description: compiled.report(table, "d_model", WORK)
+    ),
     columns=(*WHOLE, *SPLIT, *TAKEOVER),
     unused=("mesh",),
 )

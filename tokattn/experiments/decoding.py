@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokattn.devices.device import Device
-from tokattn.measure import capacity, predictions, programs, stages
+from tokattn.measure import capacity, compile_only, predictions, programs, stages
 from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.model.generation import generate
-from tokattn.report import figures, summary
+from tokattn.report import compiled, figures, summary
 from tokattn.report.content import Chart, Report
 from tokattn.runner import axes, sweep
-from tokattn.runner.experiment import Plan
+from tokattn.runner.experiment import CompileOnly, Plan
 from tokattn.runner.request import Request
 from tokattn.theory import costs
 from tokattn.units import human
@@ -33,6 +33,7 @@ HEADERS = {
     "speedup_high_ratio": "to",
     "same_tokens": "same tokens",
 }
+WORK = {"decode_flops": "one step's FLOPs", "summed_flops": "all steps' FLOPs, from the shortest context"}
 
 
 def points(request: Request, device: Device) -> Plan:
@@ -42,10 +43,19 @@ def points(request: Request, device: Device) -> Plan:
     return sweep.with_inputs(plan, min(point.context for point in plan.points))
 
 
+def total_work(point: ModelPoint) -> Row:
+    total = costs.summed_flops(point.config, point.inputs, point.context, point.batch, point.cached)
+    return {"summed_flops": total}
+
+
+def compile_for_target(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    yield total_work(point)
+    yield from compile_only.whole_model(point, bench)
+
+
 def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
     if bench.first:
-        total = costs.summed_flops(point.config, point.inputs, point.context, point.batch, point.cached)
-        yield predictions.model_columns(point) | {"summed_flops": total}
+        yield predictions.model_columns(point) | total_work(point)
     prefill, decoding = stages.Prefill(point, bench), stages.Decode(point, bench)
     yield decoding.columns
     bench.require_room(max(prefill.program.peak_bytes, decoding.program.peak_bytes))
@@ -126,6 +136,9 @@ EXPERIMENT = sweep.Sweep(
     extra=capacity.measure,
     derived=derived,
     report=report,
+    compile_only=CompileOnly(
+        compile_for_target, lambda table, description: compiled.report(table, more=WORK)
+    ),
     columns=(*HEADERS, "decode_attention_flops", "difference_logits"),
     unused=sweep.INFERENCE_ONLY,
 )

@@ -60,7 +60,7 @@ def points(request: Request, device: Device) -> Plan:
     hardware = Hardware.of(request.settings.hardware)
     base = Source(axes.base_model(request.settings.model).config)  # no weights are read, so they fix no shape
     defaults: axes.Values = {"context": contexts(base.config.max_context), "dtype": [hardware.usual_dtype]}
-    return Plan(axes.product(request, base, axes.values_of(request, base), defaults, "cpu"))
+    return Plan(axes.product(request, base, axes.values_of(request, base), defaults, hardware.chip))
 
 
 def estimated(request: Request, plan: Plan, executor: Executor) -> Plan:

@@ -1,7 +1,7 @@
 """What the KV cache weighs, and what storing it in fewer bits does to a real model's logits."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,16 +9,18 @@ import jax
 
 from tokattn.devices.device import Device
 from tokattn.errors import UserError
+from tokattn.measure import compile_only
 from tokattn.measure.bench import Bench
 from tokattn.measure.logit_error import logit_error
 from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.program import Program
 from tokattn.measure.quantities import Row, Size
 from tokattn.model.source import Source
-from tokattn.model.transformer import abstract_model
+from tokattn.model.transformer import Cache, abstract_model
 from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report, Table
 from tokattn.runner import axes, checkpoint, sweep
-from tokattn.runner.experiment import Plan
+from tokattn.runner.experiment import CompileOnly, Plan
 from tokattn.runner.request import Request
 from tokattn.theory import costs
 from tokattn.units import human, human_bytes, is_missing
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 SIZES = {
     "kv_predicted_bytes": "formula",
+    "kv_compiled_bytes": "compiled",
     "kv_measured_bytes": "measured",
     "kv_to_weights_ratio": "to the weights",
 }
@@ -50,6 +53,8 @@ def points(request: Request, device: Device) -> Plan:
     if base.location and request.settings.checkpoint and request.set_by_user("checkpoint"):
         raise UserError("checkpoint is for models with random weights, and this one has its own")
     plan = sweep.plan(request, device, base, timed=False, kv_heads=kv_heads(request, base))
+    if request.settings.target:
+        return sweep.with_inputs(plan, None, notes=lambda: {"no_checkpoint": "a target runs nothing."})
     has_own = base.location and request.settings.checkpoint
     trained, why_not = (
         (base.downloaded(), None) if has_own else checkpoint.fetch(request.settings.checkpoint, request)
@@ -71,24 +76,41 @@ def kv_heads(request: Request, base: Source) -> list[int | None]:
     return [heads, *grouped, 1]
 
 
-def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+def allocation(point: ModelPoint) -> Callable[[], Cache]:
+    return functools.partial(abstract_model(point.config).init_cache, point.batch, point.context)
+
+
+def formulas(point: ModelPoint) -> Iterator[Row]:
     config, batch = point.config, point.batch
-    allocate = functools.partial(abstract_model(config).init_cache, batch, point.context)
     weights, cache = costs.weight_bytes(config), costs.kv_bytes(config, point.context, batch)
     yield {"params": costs.params(config), "weights_bytes": weights, "kv": Size("predicted", cache)}
     if weights and cache:
         lighter = costs.largest(lambda context: (costs.kv_bytes(config, context, batch) or 0) <= weights)
         outweighs = lighter + 1 if lighter < costs.MAX_CONTEXT else None
         yield {"kv_to_weights_ratio": cache / weights, "outweighs_weights_tokens": outweighs}
+
+
+def compile_for_target(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    """It fits if the cache and the weights do."""
+    program = Program(bench.device, allocation(point))
+    yield from formulas(point)
+    needed = program.peak_bytes + compile_only.whole_bytes(abstract_model(point.config))
+    cache = compile_only.whole_bytes(program.outputs.layers)
+    yield {"kv": Size("compiled", cache), "fits": needed <= bench.device.memory_bytes}
+
+
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    allocate = allocation(point)
+    yield from formulas(point)
     if trained := point.inputs:
         yield logit_error(trained, point, bench)
-    bench.require_room(sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(allocate))))
+    bench.require_room(compile_only.whole_bytes(jax.eval_shape(allocate)))
     yield {"kv": Size("measured", allocate().nbytes)}
 
 
 def report(table: "pd.DataFrame", description: Row) -> Report:
     longest = table[table.context == table.context.max()]
-    headers = SIZES | {"outweighs_weights_tokens": "outweighs them from"}
+    headers = SIZES | {"outweighs_weights_tokens": "outweighs them from", "fits": "fits beside them"}
     runnable = table[table.status != "unsupported"]
     shown = [summary.table_of("kv_cache", "KV cache at the longest context", longest, headers)]
     findings = [*summary.kv_agreement(table), *growth(runnable)]
@@ -159,10 +181,10 @@ def chart(table: "pd.DataFrame") -> Chart:
         for ax, dtype in zip(shelf, dtypes, strict=True):
             parts = summary.series(cut[cut.cache_dtype == dtype], x)
             fixed = f"batch {cut.batch.min()}" if x == "context" else f"{cut.context.max():,} tokens"
-            figures.scaling(
-                ax, parts, x, f"{dtype}, {fixed}", "kv_measured_bytes", predicted="kv_predicted_bytes"
-            )
-    figures.legend(figure, [label for label, _ in parts], predicted="formula", measured="measured")
+            columns = {"predicted": "kv_predicted_bytes", "compiled": "kv_compiled_bytes"}
+            figures.scaling(ax, parts, x, f"{dtype}, {fixed}", "kv_measured_bytes", **columns, log=True)
+    way = {"compiled": "compiled, not run"} if "target" in table else {"measured": "measured"}
+    figures.legend(figure, [label for label, _ in parts], predicted="formula", **way)
     return Chart("kv_cache", "KV-cache bytes. One KV head is multi-query attention.", figure)
 
 
@@ -170,6 +192,7 @@ EXPERIMENT = sweep.Sweep(
     points=points,
     measure=measure,
     report=report,
+    compile_only=CompileOnly(compile_for_target, report),
     settings=KvCacheSettings,
     columns=(*SIZES, "weights_bytes", "outweighs_weights_tokens", "checkpoint", *list(ERRORS)[1:]),
     unused=("kernel", *sweep.TIMED_ONLY),

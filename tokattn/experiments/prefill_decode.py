@@ -8,15 +8,15 @@ import numpy as np
 
 from tokattn.devices.device import Device
 from tokattn.errors import UserError
-from tokattn.measure import capacity
+from tokattn.measure import capacity, compile_only
 from tokattn.measure.bench import Bench
 from tokattn.measure.inference import inference
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
-from tokattn.report import figures, summary
+from tokattn.report import compiled, figures, summary
 from tokattn.report.content import Chart, Report
 from tokattn.runner import axes, sweep
-from tokattn.runner.experiment import Plan
+from tokattn.runner.experiment import CompileOnly, Plan
 from tokattn.runner.request import Request
 from tokattn.theory import costs
 from tokattn.units import human
@@ -34,6 +34,12 @@ HEADERS = {
     "decode_bandwidth_share": "decode: of peak bandwidth",
     "million_input_tokens_usd": "1M input tokens",
     "million_output_tokens_usd": "1M output tokens",
+}
+WORK = {
+    "prefill_flops": "prefill work",
+    "prefill_traffic_bytes": "prefill traffic",
+    "decode_flops": "decode work",
+    "decode_traffic_bytes": "decode traffic",
 }
 
 
@@ -151,6 +157,9 @@ EXPERIMENT = sweep.Sweep(
     measure=measure,
     extra=capacity.measure,
     report=report,
+    compile_only=CompileOnly(
+        compile_only.whole_model, lambda table, description: compiled.report(table, "batch", WORK)
+    ),
     settings=PrefillDecodeSettings,
     columns=(*HEADERS, "compute_bound_batch", "decode_flops"),
     unused=("mesh",),

@@ -41,6 +41,7 @@ RESULTS = {
     "price_share": "list price",
     "logit_difference": "largest logit change",
 }
+FUSED_NOTE = "{} takes only whole prompts, so the tokens after a hit ran on a slower kernel: see hit_kernel."
 MARKS = {"predicted": "FLOPs, by formula", "measured": "time to first token", "published": "list price"}
 
 
@@ -120,6 +121,10 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
             f"With and without the cache, logits differ by at most {timed.logit_difference.max():.2g}.",
             *summary.caveats(timed),
         ]
+    if "hit_kernel" in timed:
+        changed = timed[timed.hit_kernel.notna() & (timed.hit_kernel != timed.kernel)]
+        fused = changed[changed.kernel.isin(["cudnn", "splash"])].kernel.unique()
+        report.findings += [FUSED_NOTE.format(kernel) for kernel in fused]
     if len(shared):
         title, headers = "By the share of the prompt that was sent before", {"shared_share": "shared"}
         report.tables.append(summary.table_of("shares", title, shared, headers | RESULTS))

@@ -11,12 +11,13 @@ from tokattn.attention import picture
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.devices.device import Device
 from tokattn.experiments import context_sweep
+from tokattn.measure import compile_only
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Interval, Row
-from tokattn.report import figures, summary
+from tokattn.report import compiled, figures, summary
 from tokattn.report.content import Chart, Report, Table
 from tokattn.runner import axes, sweep
-from tokattn.runner.experiment import Plan
+from tokattn.runner.experiment import CompileOnly, Plan
 from tokattn.runner.request import Request
 from tokattn.units import is_missing
 
@@ -31,6 +32,7 @@ COMPARED = {
     "kv_measured_bytes": "cache",
     "attention_flops": "attention FLOPs",
 }
+WORK = {"attention_flops": "attention FLOPs", "decode_traffic_bytes": "a decode step's traffic"}
 
 
 def points(request: Request, device: Device) -> Plan:
@@ -50,7 +52,7 @@ def pictures(planned: Sequence[ModelPoint]) -> Row:
 
 
 def report(table: "pd.DataFrame", description: Row) -> Report:
-    report, notes = context_sweep.report(table, description), description["notes"]
+    report = context_sweep.report(table, description)
     report.findings = [
         *findings(table),
         *summary.variant_settings(description["settings"]["variants"]),
@@ -58,14 +60,26 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
         *summary.caveats(table),
     ]
     report.tables[:0] = against_full_table(table)
-    if masks := notes["masks"]:
-        figure, axes = figures.panels(len(masks), columns=4)
-        figure.set_figheight(1.1 * figure.get_figheight())  # square panels crowd their titles
-        for ax, (name, levels) in zip(axes, masks.items(), strict=True):
-            pixels = np.frombuffer(bytes.fromhex(levels), np.uint8) / 255
-            picture.draw(ax, pixels.reshape(round(pixels.size**0.5), -1), notes["mask_tokens"], name)
-        report.charts.append(Chart("masks", "The keys that each query sees.", figure))
+    report.charts += mask_charts(description["notes"])
     return report
+
+
+def compiled_report(table: "pd.DataFrame", description: Row) -> Report:
+    report = compiled.report(table, more=WORK)
+    report.findings += summary.variant_settings(description["settings"]["variants"])
+    report.charts += mask_charts(description["notes"])
+    return report
+
+
+def mask_charts(notes: Row) -> list[Chart]:
+    if not (masks := notes["masks"]):
+        return []
+    figure, axes = figures.panels(len(masks), columns=4)
+    figure.set_figheight(1.1 * figure.get_figheight())  # square panels crowd their titles
+    for ax, (name, levels) in zip(axes, masks.items(), strict=True):
+        pixels = np.frombuffer(bytes.fromhex(levels), np.uint8) / 255
+        picture.draw(ax, pixels.reshape(round(pixels.size**0.5), -1), notes["mask_tokens"], name)
+    return [Chart("masks", "The keys that each query sees.", figure)]
 
 
 def full_beside(table: "pd.DataFrame", row: "pd.Series") -> "pd.Series | None":
@@ -128,4 +142,9 @@ def shares(row: "pd.Series", full: "pd.Series") -> Iterator[str]:
         yield f"{COMPARED[column]} {found.middle:.2g}×" + (" (within the spread)" if unclear else "")
 
 
-EXPERIMENT = dataclasses.replace(context_sweep.EXPERIMENT, points=points, report=report)
+EXPERIMENT = dataclasses.replace(
+    context_sweep.EXPERIMENT,
+    points=points,
+    report=report,
+    compile_only=CompileOnly(compile_only.whole_model, compiled_report),
+)

@@ -4,20 +4,18 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
-import jax
-
-from tokattn.errors import Unsupported
+from tokattn.errors import Failure, Unsupported
 from tokattn.measure import programs
 from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
-from tokattn.measure.program import Program
+from tokattn.measure.program import UNTUNED, Program
 from tokattn.measure.quantities import Row
 from tokattn.theory import costs
 
 WITHIN = 1.04  # a length this much longer than the answer does not fit
 GUIDED_STEPS = 6  # then it halves the gap, in case the formula is no guide
 # These programs never run. Buffers are assigned before machine code is made, and tuning would allocate them.
-NEVER_RUN = {"cpu": {"xla_backend_optimization_level": 0}, "gpu": {"xla_gpu_autotune_level": 0}}
+NEVER_RUN = {"cpu": {"xla_backend_optimization_level": 0}, "gpu": UNTUNED}
 
 
 def _rounded(length: int) -> int:
@@ -53,9 +51,7 @@ def longest_context(point: ModelPoint, bench: Bench) -> int | None:
     def compiled(program: Callable[..., Program], context: int) -> float:
         try:
             return program(dataclasses.replace(point, context=context), device, options).peak_bytes
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):  # as an accelerator's compiler says that it cannot fit
-                raise
+        except Failure:  # a TPU's compiler refuses what cannot fit
             return 2 * device.memory_bytes
 
     def prefill(context: int) -> float:

@@ -6,7 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tokattn.attention.mesh import mesh
+from tokattn.attention import mesh
+from tokattn.devices import target
+from tokattn.devices.device import Device
 from tokattn.errors import require_count
 
 COLLECTIVE = re.compile(
@@ -27,8 +29,13 @@ class MeshSettings:
     def devices(self) -> int:
         return self.data * self.tensor * self.sequence
 
-    def entered(self) -> contextlib.AbstractContextManager[Any]:
-        return mesh(**vars(self)) if self.devices > 1 else contextlib.nullcontext()
+    def entered(self, device: Device) -> contextlib.AbstractContextManager[Any]:
+        shape = (self.data, self.tensor, self.sequence)
+        if self.devices == 1:
+            return contextlib.nullcontext()
+        if device.target:
+            return mesh.over(target.devices(device.target, self.devices), shape)
+        return mesh.mesh(*shape)
 
 
 def communication_bytes(compiled_text: str) -> int:

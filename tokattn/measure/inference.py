@@ -10,6 +10,7 @@ from tokattn.errors import Unsupported
 from tokattn.measure import ceilings, predictions, utilisation
 from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
+from tokattn.measure.program import Program
 from tokattn.measure.quantities import Row, Size
 from tokattn.measure.stages import AttentionAlone, Decode, Prefill, weights
 from tokattn.model.transformer import Transformer
@@ -25,17 +26,29 @@ def save_trace(folder: Path, model: Transformer, prefill: Prefill, decoding: Dec
             jax.block_until_ready(decoding.bind(model, prefilled)())
 
 
-def sizes(model: Transformer, prefill: Prefill, decoding: Decode, devices: int) -> Row:
-    row, (_, cache) = prefill.size(model)
-    if devices == 1:
-        return row
-    return row | {
-        "devices": devices,
-        "weights_per_device_bytes": memory.buffer_bytes(model),
-        "kv_per_device_bytes": memory.buffer_bytes(cache and cache.layers),
-        "prefill_communication_bytes": prefill.program.communication_bytes,
-        "decode_communication_bytes": decoding.program.communication_bytes,
+def mesh_columns(
+    point: ModelPoint, weights_bytes: int, kv_bytes: int, prefill: Program, decode: Program
+) -> Row:
+    return {
+        "devices": point.mesh.devices,
+        "weights_per_device_bytes": weights_bytes,
+        "kv_per_device_bytes": kv_bytes,
+        "prefill_communication_bytes": prefill.communication_bytes,
+        "decode_communication_bytes": decode.communication_bytes,
     }
+
+
+def sizes(point: ModelPoint, model: Transformer, prefill: Prefill, decoding: Decode) -> Row:
+    row, (_, cache) = prefill.size(model)
+    if point.mesh.devices == 1:
+        return row
+    held = memory.buffer_bytes(model), memory.buffer_bytes(cache and cache.layers)
+    return row | mesh_columns(point, *held, prefill.program, decoding.program)
+
+
+def require_mesh_form(point: ModelPoint) -> None:
+    if point.mesh.sequence > 1 and point.axes["kernel"] == "own":
+        raise Unsupported(f"attention {point.axes['attention']} has no ring form for mesh.sequence")
 
 
 def formulas(point: ModelPoint) -> Row:
@@ -47,12 +60,11 @@ def formulas(point: ModelPoint) -> Row:
 
 def inference(point: ModelPoint, bench: Bench, attention: bool = True) -> Generator[Row, None, Row]:
     """Predicts, compiles, then measures, yielding columns as they become known. Returns the timed ones."""
-    with point.mesh.entered():
+    with point.mesh.entered(bench.device):
         one_device = point.mesh.devices == 1
         predicted = bench.keep(("formulas", point.shape_key), lambda: formulas(point))
         yield predicted
-        if point.mesh.sequence > 1 and point.axes["kernel"] == "own":
-            raise Unsupported(f"attention {point.axes['attention']} has no ring form for mesh.sequence")
+        require_mesh_form(point)
         alone = AttentionAlone(point, bench) if attention and one_device else None
         yield alone.columns if alone else {}
         prefill = Prefill(point, bench)
@@ -68,7 +80,7 @@ def inference(point: ModelPoint, bench: Bench, attention: bool = True) -> Genera
         yield timed
         model = weights(point, bench)
         if bench.first:
-            yield sizes(model, prefill, decoding, point.mesh.devices)
+            yield sizes(point, model, prefill, decoding)
         timed["prefill"], prefilled = prefill.time(model)
         timed["decode_per_token"] = decoding.time(model, prefilled)
         del prefilled

@@ -5,27 +5,41 @@ from typing import Self, cast
 
 from tokattn.attention.pattern import Pattern
 from tokattn.attention.variant import Variant
+from tokattn.errors import Unsupported
 from tokattn.measure.bench import Bench
 from tokattn.measure.distributed import MeshSettings
 from tokattn.measure.point import Point
 from tokattn.measure.quantities import Row
 from tokattn.model import inspection
 from tokattn.model.source import Source
+from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
+
+
+def kernel_label(config: ModelConfig, context: int, chip: Chip) -> str:
+    """The kernels that a prompt's layers will really run on, joined with "+"; `own` if none uses one."""
+    try:
+        chosen = [variant.kernel(config, context, chip) for variant in cast(Pattern, config.attention)]
+    except Unsupported:
+        return config.kernel  # its row will say why
+    return "+".join(dict.fromkeys(filter(None, chosen))) or "own"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelPoint(Point):
     source: Source
     context: int
+    chip: Chip = CPU
     batch: int = 1
     decoding: str = "cached"
     seed: int = 0
     new_tokens: int = 16  # decode steps in each timed sample
+    target: str | None = None  # the GPU that it is only compiled for
     training: bool = False
     profile: bool = False
     mesh: MeshSettings = field(default_factory=MeshSettings)
     label: str = ""  # a folder's name, made of the axes that vary in its run
+    refusal: str | None = None  # how its kernel failed the check on this device
 
     @property
     def config(self) -> ModelConfig:
@@ -46,10 +60,10 @@ class ModelPoint(Point):
 
     @property
     def columns(self) -> Row:
-        return self.axes | {
-            "model": self.config.name,
-            "weights": "checkpoint" if self.source.location else "random",
-        }
+        if self.target:
+            return self.axes | {"model": self.config.name, "target": self.target}
+        weights = "checkpoint" if self.source.location else "random"
+        return self.axes | {"model": self.config.name, "weights": weights}
 
     @property
     def model_key(self) -> str:
@@ -66,6 +80,8 @@ class ModelPoint(Point):
 
     def ready(self, bench: Bench) -> Self:
         """With users' variants as they are now, so that no cache serves an earlier run's."""
+        if self.refusal:
+            raise Unsupported(self.refusal)
         config = bench.keep(("pinned", self.model_key), lambda: inspection.pinned(self.config))
         return replace(self, source=Source(config, self.source.location))
 

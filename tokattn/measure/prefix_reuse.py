@@ -1,12 +1,13 @@
 """What a prefix cache saves on a second request, and how far one changed token moves later K and V."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from tokattn.attention import kernels
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.errors import Unsupported
 from tokattn.measure import programs, stages
@@ -46,6 +47,17 @@ def _prompts(
     return first, (first + np.isin(np.arange(request.length), request.changed)) % point.config.vocab_size
 
 
+def hit_kernel(point: ModelPoint, new_tokens: int) -> str | None:
+    """For the tokens after a hit. No fused kernel takes them, so under `auto` it may not be the row's."""
+    if (problem := point.variant.problem(point.config, point.context)) is None:
+        return None
+    if new_tokens == 1:
+        return kernels.DECODE_KERNEL
+    return kernels.choose(
+        point.config.kernel, replace(problem, queries=new_tokens, aligned=False), point.chip
+    )
+
+
 def first_token(
     point: ModelPoint, bench: Bench, request: SecondRequest, settings: CacheSettings, read_price: float
 ) -> Iterator[Row]:
@@ -72,6 +84,7 @@ def first_token(
             "prompt_tokens": length,
             "cache_read_tokens": reuse.read_tokens,
             "cache_write_tokens": reuse.written_tokens,
+            "hit_kernel": hit_kernel(point, length - reuse.read_tokens) if reuse.read_tokens else None,
             "prefix_cache_bytes": used.nbytes,
             "logit_difference": float(difference),
             "prefill_flops": flops and flops.total,

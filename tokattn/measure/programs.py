@@ -70,6 +70,6 @@ def decoding(point: ModelPoint, device: Device, options: Options = None) -> Prog
     if point.cached:
         state = jax.eval_shape(lambda model: model.init_cache(point.batch, point.context), model)
         state = dataclasses.replace(state, layers=place_cache(state.layers))
-    with tracing_for(device.platform), streaming(streams(state)):
+    with tracing_for(device.chip), streaming(streams(state)):
         options = (STREAMING_OPTIONS if streaming.value else {}) | (options or {})
         return Program(device, loop, model, logits, state, carries=True, options=options)

@@ -116,6 +116,7 @@ class Decode:
         self.program = bench.keep(("decode", alike.shape_key), lambda: programs.decoding(alike, bench.device))
         self.columns = {
             "decode_kernel": kernels.DECODE_KERNEL if point.cached and kernel != "own" else kernel,
+            "decode": Size("compiled", self.program.peak_bytes),
             **compile_time("decode", self.program, bench),
         }
 

@@ -31,9 +31,13 @@ def train_step(point: ModelPoint, device: Device) -> Program:
     return Program(device, step, Batch(tokens, tokens), place_weights(state), carries=True)  # type: ignore[arg-type]
 
 
+def compiled_columns(program: Program, bench: Bench) -> Row:
+    return {"train": Size("compiled", program.peak_bytes), **stages.compile_time("train", program, bench)}
+
+
 def measure_step(point: ModelPoint, bench: Bench, model: Transformer) -> Iterator[Row]:
     program = bench.keep(("train", point.shape_key), lambda: train_step(point, bench.device))
-    yield {"train": Size("compiled", program.peak_bytes), **stages.compile_time("train", program, bench)}
+    yield compiled_columns(program, bench)
     bench.require_room(program.peak_bytes + memory.buffer_bytes(model))
     tokens = programs.prompt(point)[0]
     inputs = jax.device_put(Batch(tokens, tokens[:, ::-1])), training.start(model, Recipe())

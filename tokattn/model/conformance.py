@@ -17,6 +17,7 @@ from tokattn.attention.mask import Mask
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.attention.positions import Span
 from tokattn.attention.variant import Variant
+from tokattn.devices import platform
 from tokattn.errors import Unsupported, UserError, first_line
 from tokattn.model.source import build_config
 from tokattn.theory.config import ModelConfig
@@ -24,7 +25,6 @@ from tokattn.theory.config import ModelConfig
 SMALL = {"vocab_size": 1, "d_model": 32, "layers": 1, "heads": 4, "kv_heads": 2, "mlp_dim": 1}
 SHORTEST, LONGEST = 301, 4099  # odd, and more than one block of the blockwise kernel
 TOLERANCE = 1e-3  # of the largest output
-FUSED_TOLERANCE = 0.06  # a few bfloat16 steps, on outputs of up to 4
 
 
 class BrokenVariant(UserError):
@@ -98,7 +98,7 @@ class Trial:
             config = dataclasses.replace(self.config, kernel=name)
             try:
                 if name == self.config.kernel or not self.variant.kernel(
-                    config, self.length, jax.default_backend()
+                    config, self.length, platform.current()
                 ):
                     continue
             except Unsupported:
@@ -177,22 +177,6 @@ def _steps(layer: Any, x: Array, start: int, cache: PyTree) -> Array:
 
 def _gradients(layer: Any, x: Array) -> dict[str, Any]:
     return jax.grad(lambda at: (_whole(at["layer"], at["input"]) ** 2).sum())({"layer": layer, "input": x})
-
-
-def check_kernel(config: ModelConfig, variant: Variant) -> None:
-    """A fused kernel against `naive`, on this device and in the sweep's own head layout and dtype."""
-    length = 1101  # odd, and over two of any kernel's blocks
-    cores = [
-        variant.core(dataclasses.replace(config, kernel=name), 1, length) for name in (config.kernel, "naive")
-    ]
-    fused, plain = (core for core in cores if core)
-    random = np.random.default_rng(0)
-    inputs = [jnp.asarray(random.standard_normal(x.shape), x.dtype) for x in fused.inputs]
-    ours, expected = (np.asarray(jax.jit(core.function)(*inputs), float) for core in (fused, plain))
-    if not (error := np.abs(ours - expected).max()) <= FUSED_TOLERANCE:
-        raise UserError(
-            f"kernel {config.kernel} is {error:.2g} away from naive on this device: use blockwise"
-        )
 
 
 def _length(variant: Variant) -> int:

@@ -17,6 +17,7 @@ from tokattn.devices.matmul import STREAMING_OPTIONS, streaming
 from tokattn.errors import UserError, require_count
 from tokattn.model.sampling import Sampler
 from tokattn.model.transformer import Cache, Transformer, checked_tokens, require_positions
+from tokattn.theory.chip import CPU
 from tokattn.theory.config import ModelConfig
 
 Prompts = Int[Array | np.ndarray, "B T"] | Sequence[Sequence[int]]
@@ -110,14 +111,18 @@ def require_finite(config: ModelConfig, finite: Bool[Array | np.ndarray, "..."] 
     """NaN logits would otherwise pass for token 0."""
     if not np.all(finite):
         overflows = "float16" in (config.dtype, config.cache_dtype)
-        mend = "float16 overflows at 65,504, so use bfloat16" if overflows else "check its weights and layers"
+        mend = (
+            "float16 overflows at 65,504, so use bfloat16 or float32"
+            if overflows
+            else "check its weights and layers"
+        )
         raise UserError(f"the logits of {config.name} are NaN or infinite: {mend}")
 
 
 def streams(state: Cache | History) -> bool:
     """Whether decoding from this state is best traced under `streaming`, with `STREAMING_OPTIONS`."""
     one_sequence = isinstance(state, Cache) and state.length.shape == (1,)
-    return one_sequence and platform.current() == "cpu" and mesh.size() == 1
+    return one_sequence and platform.current() == CPU and mesh.size() == 1
 
 
 _feed = jax.jit(feed, static_argnames="fresh", donate_argnames="cache")

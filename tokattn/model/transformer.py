@@ -50,6 +50,11 @@ def make_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNor
     )
 
 
+def finished(span: Span, results: PyTree) -> PyTree:
+    """Ends half a layer. XLA would rather add up the residual afresh, and so hold every layer's output."""
+    return jax.lax.optimization_barrier(results) if span.width > 1 else results
+
+
 class Mlp(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.kind = config.mlp
@@ -79,9 +84,9 @@ class Block(nnx.Module):
             self.layer_trace.require_unchanged()
         with jax.named_scope("attention"):
             mixed, cache = self.attention(self.attention_norm(x), span, cache)
-        x = x + mixed
+        x, cache = finished(span, (x + mixed, cache))
         with jax.named_scope("mlp"):
-            return x + self.mlp(self.mlp_norm(x)), cache
+            return finished(span, x + self.mlp(self.mlp_norm(x))), cache
 
 
 class Transformer(nnx.Module):

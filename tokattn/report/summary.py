@@ -23,6 +23,12 @@ LABEL_ORDER = (
 LINE_WITHIN, MEASURED_LINE_WITHIN = 0.01, 0.05
 FITTED_FROM_BYTES = 24e6  # in a smaller rise, its error of a few megabytes would be what is fitted
 EXACTLY_MEASURED = ("kv_measured_bytes",)
+ON_EACH_DEVICE = {
+    "weights_per_device_bytes": "weights",
+    "kv_per_device_bytes": "KV cache",
+    "prefill_communication_bytes": "received in prefill",
+    "decode_communication_bytes": "received in a decode step",
+}
 
 
 def series(table: "pd.DataFrame", *besides: str) -> figures.Series:
@@ -48,6 +54,22 @@ def table_of(name: str, title: str, table: "pd.DataFrame", headers: Mapping[str,
         table,
         {axis: axis for axis in axes} | dict(headers) | ({"noisy": "noisy"} if timed else {}),
     )
+
+
+def mesh_table(table: "pd.DataFrame") -> list[Table]:
+    return [table_of("mesh", "On each device", table, ON_EACH_DEVICE)] if "devices" in table else []
+
+
+def kv_heads_follow_width(table: "pd.DataFrame") -> bool:
+    """Whether KV heads only grew with the width, and were not swept themselves."""
+    return bool((table.groupby("d_model").kv_heads.nunique() <= 1).all())
+
+
+def growth(law: PowerLaw) -> str:
+    """Of attention's compiled memory over the context."""
+    if law.constant is None and law.high < 1:  # a kernel's blocks may still be widening
+        return f"no faster than linearly over {law.start:,}–{law.stop:,} tokens"
+    return f"as {law}"
 
 
 def fit(part: "pd.DataFrame", column: str, x: str = "context") -> PowerLaw | None:
@@ -164,6 +186,8 @@ def caveats(table: "pd.DataFrame") -> list[str]:
         notes.append(f"{beaten} rows were faster than a ceiling's probe, so their share of it is left empty.")
     if "left_out" in table:
         notes += [f"Some columns were left out: {reason}." for reason in table.left_out.dropna().unique()]
+    if emulated := count("emulated_dtype"):
+        notes.append(f"{emulated} rows use bfloat16, which this GPU emulates in float32: use dtype=float16.")
     if beyond := count("past_model_limit"):
         notes.append(
             f"{beyond} of {len(table)} rows are longer than the context that the model was made for."

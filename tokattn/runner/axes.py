@@ -8,12 +8,13 @@ from typing import Any, cast
 
 from tokattn.attention import kernels, pattern
 from tokattn.attention.pattern import Pattern
-from tokattn.errors import Unsupported, UserError, require_choice, require_count
-from tokattn.measure.model_point import ModelPoint
+from tokattn.errors import UserError, require_choice, require_count
+from tokattn.measure.model_point import ModelPoint, kernel_label
 from tokattn.measure.quantities import Row
 from tokattn.model import source as sources
 from tokattn.model.source import Source
 from tokattn.runner.request import Request, Settings
+from tokattn.theory.chip import Chip
 from tokattn.theory.costs import MAX_CONTEXT
 
 SHAPE_AXES = ("d_model", "kv_heads", "position")
@@ -128,26 +129,22 @@ def _source(request: Request, base: Source, variants: Pattern, values: Row) -> S
     return base.changed(**changes, **run_time, attention=variants)
 
 
-def make_point(source: Source, values: Mapping[str, Any], platform: str) -> ModelPoint:
-    """`values` has the axes that a model's config does not. `kernel` names the one that will really run."""
+def make_point(source: Source, values: Mapping[str, Any], chip: Chip) -> ModelPoint:
+    """`values` has the axes that a model's config does not.
+
+    The axis `kernel` names the one that a prompt will run on. The config keeps `auto`, to choose at each call.
+    """
     config, variants = source.config, cast(Pattern, source.config.attention)
-    try:
-        chosen = (variant.kernel(config, values["context"], platform) for variant in variants)
-        kernel = "+".join(dict.fromkeys(filter(None, chosen))) or "own"
-    except Unsupported:
-        kernel = config.kernel  # its row will say why
-    if kernel != "own" and "+" not in kernel:
-        source = source.changed(kernel=kernel)
     own = {axis: values[axis] for axis in ("context", "batch", "decoding", "seed")}
     axes = {
         "context": values["context"],
-        "kernel": kernel,
+        "kernel": kernel_label(config, values["context"], chip),
         "attention": values["attention"],
         "window": pattern.window(variants),
         **{axis: getattr(config, axis) for axis in (*SHAPE_AXES, "dtype")},
         "cache_dtype": config.stored_dtype,
     }
-    return ModelPoint(axes=axes | own, source=source, **own)
+    return ModelPoint(axes=axes | own, source=source, chip=chip, **own)
 
 
 def _require_valid(values: Row) -> None:
@@ -193,7 +190,7 @@ def _labelled(points: list[ModelPoint]) -> list[ModelPoint]:
 
 
 def product(
-    request: Request, base: Source, stated: Values, defaults: Values, platform: str, ring: bool = False
+    request: Request, base: Source, stated: Values, defaults: Values, chip: Chip, ring: bool = False
 ) -> list[ModelPoint]:
     """A point for each combination of the values. `defaults` serve the axes that nothing has set.
 
@@ -211,7 +208,7 @@ def product(
         one["attention"] = _label(request, one["attention"])
         if ring and one["kernel"] == "auto":
             one["kernel"] = kernels.for_ring("auto")
-        points.append(make_point(_source(request, base, variants, one), one, platform))
+        points.append(make_point(_source(request, base, variants, one), one, chip))
     has_window = any(point.axes["window"] is not None for point in points)
     if is_set(request, "window") and values["window"] != [None] and not has_window:
         raise UserError("window is set, but no attention here has one: add attention=sliding")

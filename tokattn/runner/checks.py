@@ -1,20 +1,27 @@
 """What must be settled about a sweep's points by running their variants, and so is asked of the executor."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tokattn.attention import kernels, pattern
 from tokattn.attention.variant import Variant
-from tokattn.devices import platform
-from tokattn.errors import Unsupported, UserError
+from tokattn.errors import Failure, Unsupported, UserError
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.model import inspection
-from tokattn.runner import axes
-from tokattn.runner.executors import Executor, ask
+from tokattn.runner import axes, targets
+from tokattn.runner.executors import Executor, ask, call
 from tokattn.runner.experiment import Plan
 from tokattn.runner.request import Request
 from tokattn.theory.config import ModelConfig
+from tokattn.theory.hardware import Hardware
+
+
+class KernelTrial(NamedTuple):
+    config: ModelConfig  # with one variant, and the kernel named
+    gradients: bool
 
 
 def _conforms(variant: Variant) -> None:
@@ -23,13 +30,45 @@ def _conforms(variant: Variant) -> None:
     conformance.check(variant)
 
 
-def _kernel_conforms(config: ModelConfig, variant: Variant, context: int) -> None:
-    """A fused kernel is tried on its own platform, since no test has run on this very device."""
-    from tokattn.model import conformance
+def _kernel_conforms(trial: KernelTrial, hardware: Hardware | None) -> None:
+    from tokattn.measure import kernel_check
 
-    kernel, problem = kernels.get(config.kernel), variant.problem(config, context)
-    if kernel.preferred_on == platform.current() and problem and not kernel.refusal(problem):
-        conformance.check_kernel(config, variant)
+    if hardware:
+        kernel_check.compiles(trial.config, hardware)
+    else:
+        kernel_check.agrees(trial.config, trial.gradients)
+
+
+def _fused_trials(point: ModelPoint, trains: bool) -> Iterator[KernelTrial]:
+    for variant in point.pattern:
+        with contextlib.suppress(Unsupported):  # its row will say why
+            name = variant.kernel(point.config, point.context, point.chip)
+            if name and kernels.get(name).preferred_on:
+                config = dataclasses.replace(
+                    point.config, kernel=name, attention=(variant,), cache_dtype=None
+                )
+                yield KernelTrial(config, trains or point.training)
+
+
+def _with_kernels_checked(request: Request, plan: Plan, executor: Executor) -> Plan:
+    """A fused kernel is tried first, since no test has run on this very device. A failure costs its rows."""
+    hardware, trains = targets.hardware_of(request), hasattr(request.settings, "train")
+    failures: dict[str, str | None] = {}
+
+    def failure(trial: KernelTrial) -> str | None:
+        if (key := repr(trial)) not in failures:
+            try:
+                failures[key] = call(executor, _kernel_conforms, trial, hardware)
+            except Failure as error:
+                failed = f"kernel {trial.config.kernel} failed its check, so use blockwise: {error.reason}"
+                failures[key] = error.reason if error.status == "unsupported" else failed
+        return failures[key]
+
+    def judged(point: ModelPoint) -> ModelPoint:
+        reasons = filter(None, map(failure, _fused_trials(point, trains)))
+        return dataclasses.replace(point, refusal=next(reasons, None))
+
+    return dataclasses.replace(plan, points=list(map(judged, plan.points)))
 
 
 def _applied(config: ModelConfig, builds: bool) -> Row:
@@ -100,14 +139,9 @@ def inspected(request: Request, plan: Plan, executor: Executor) -> Plan:
 
 
 def checked(request: Request, plan: Plan, executor: Executor) -> Plan:
-    """The same, once users' variants and fused kernels have passed their checks on the device."""
+    """The same, once users' variants and fused kernels have had their checks on the device."""
     variants = {(point.axes["attention"], repr(one)): one for point in plan.points for one in point.pattern}
     for variant in variants.values():
         if not pattern.is_built_in(variant):
             ask(executor, f"the check of {variant.name}", _conforms, variant)
-    named = [point for point in plan.points if point.config.kernel != "auto"]
-    fused = {point.model_key: point for point in named if kernels.get(point.config.kernel).preferred_on}
-    for point in fused.values():
-        purpose = f"the check of kernel {point.config.kernel}"
-        ask(executor, purpose, _kernel_conforms, point.config, point.variant, point.context)
-    return inspected(request, plan, executor)
+    return inspected(request, _with_kernels_checked(request, plan, executor), executor)

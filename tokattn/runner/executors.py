@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tokattn.devices.device import ANY_CPU, Device
-from tokattn.errors import Failure, Unsupported, UserError, first_line
+from tokattn.errors import Failure, Unsupported, UserError, first_line, is_out_of_memory
 from tokattn.measure.bench import Bench, Workspace
 from tokattn.measure.quantities import Row
 
@@ -84,23 +83,24 @@ def attempt(job: Job, workspace: Workspace) -> Iterator[Any]:
         raise Failure("error", str(error)) from error
     except Exception as error:
         traceback.print_exc()
-        out_of_memory = isinstance(error, MemoryError) or re.search(
-            "RESOURCE_EXHAUSTED|Out of memory", str(error)
-        )
-        raise Failure(
-            "oom" if out_of_memory else "error", f"{type(error).__name__}: {first_line(error)}"
-        ) from error
+        status = "oom" if is_out_of_memory(error) else "error"
+        raise Failure(status, f"{type(error).__name__}: {first_line(error)}") from error
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], workspace: Workspace) -> Iterator[Any]:
     yield function(*arguments)
 
 
+def call(executor: Executor, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function where the device is. Whatever goes wrong is a `Failure`."""
+    (answer,) = executor.run(functools.partial(_call, function, arguments))
+    return answer
+
+
 def ask(executor: Executor, purpose: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function where the device is, for something without which the run cannot start."""
+    """The same, for something without which the run cannot start."""
     try:
-        (answer,) = executor.run(functools.partial(_call, function, arguments))
+        return call(executor, function, *arguments)
     except Failure as failure:
         reason = f"{purpose} was {failure.reason}" if failure.status == "timeout" else failure.reason
         raise UserError(f"the run cannot start: {reason}") from failure
-    return answer

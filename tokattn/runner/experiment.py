@@ -1,10 +1,11 @@
 """What an experiment is: its points, what it measures at each, and a report drawn from the rows."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tokattn.devices.device import Device
+from tokattn.errors import UserError
 from tokattn.measure.bench import Bench
 from tokattn.measure.quantities import Row
 from tokattn.measure.timing import Budget
@@ -29,6 +30,13 @@ class Plan:
     public_columns: tuple[str, ...] = ()
 
 
+class CompileOnly(NamedTuple):
+    """What takes the place of `measure` and `report` under a `target`, where nothing can run."""
+
+    measure: Callable[[Any, Bench], Iterable[Row]]
+    report: Callable[["pd.DataFrame", Row], Report]
+
+
 def direct(request: Request, plan: Plan) -> Executor:
     return Direct()
 
@@ -48,6 +56,7 @@ class Experiment:
     # Measured once, after the point's first round. If it fails, the row lacks only its columns.
     extra: Callable[[Any, Bench], Iterable[Row]] | None = None
     derived: Callable[["pd.DataFrame"], "pd.DataFrame"] | None = None  # adds what follows from several rows
+    compile_only: CompileOnly | None = None  # without it, `target` is refused
 
     settings: type[Any] = Settings
     unused: tuple[str, ...] = ()  # settings that it inherits but does not read, and so refuses
@@ -59,3 +68,10 @@ class Experiment:
 
     executor: Callable[[Request, Plan], Executor] = direct
     check: Callable[[Request, Plan, Executor], Plan] = as_planned  # what can be settled only on the device
+
+    def under(self, target: str | None) -> Self:
+        if target is None:
+            return self
+        if self.compile_only is None:
+            raise UserError("this experiment has to run its model, so it cannot take a target: leave it out")
+        return replace(self, measure=self.compile_only.measure, report=self.compile_only.report)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokattn.devices import local
+from tokattn.devices import local, target
 from tokattn.devices.device import Device
 from tokattn.errors import UserError
 from tokattn.measure.bench import Workspace
 from tokattn.runner.executors import Job, attempt
+from tokattn.theory.hardware import Hardware
 
 
 @dataclass
@@ -23,10 +24,12 @@ class Limits:
             raise UserError("limits.timeout_s (at most 1e6) and limits.memory_bytes must be above 0")
 
 
-def describe(limits: Limits) -> Device:
-    """This process's device, with the memory that the user allows it."""
-    device = local.describe()
-    return dataclasses.replace(device, memory_bytes=int(limits.memory_bytes or device.memory_bytes))
+def describe(limits: Limits, hardware: Hardware | None = None) -> Device:
+    """This process's device, or else a target, with the memory that the user allows it."""
+    device = target.describe(hardware) if hardware else local.describe()
+    if limits.memory_bytes is None:
+        return device
+    return dataclasses.replace(device, memory_bytes=int(limits.memory_bytes), jax_memory_share=None)
 
 
 class InProcess:

@@ -32,6 +32,11 @@ class Request:
     config_folders: tuple[Path, ...] = ()
     variants: Mapping[str, Any] = field(default_factory=dict)  # Python objects, by the names used in config
 
+    @property
+    def target(self) -> str | None:
+        """The GPU to compile for. Only a sweep has that setting."""
+        return self.config.get("target") if "sweep" in self.config else None
+
     def set_by_user(self, *names: str) -> list[str]:
         """The user's keys that are one of these, or lie under one."""
         return sorted(key for key in self.chosen if any(f"{key}.".startswith(f"{name}.") for name in names))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from tokattn.measure import quantities
-from tokattn.report import files, tables
+from tokattn.report import compiled, files, tables
 from tokattn.report.content import Report, Table
 from tokattn.report.outputs import Outputs
 from tokattn.runner import catalogue, record
@@ -39,6 +39,8 @@ class Results:
     @functools.cached_property
     def report(self) -> Report:
         report = self.experiment.report(self.table, self.description) if self.experiment else Report()
+        if "target" in self.table:
+            report.findings.insert(0, compiled.disclaimer(self.table))
         if len(unfinished := self.table[self.table.status != "ok"]):
             keys = self.description["keys"]
             shown = [key for key in keys if key == keys[0] or self.table[key].nunique(dropna=False) > 1]
@@ -77,6 +79,8 @@ def read_results(folder: str | Path) -> Results:
     description = record.read_description(path)
     rows = record.latest(record.read_rows(path), description["keys"])
     # A folder may come from anywhere, so only tokattn's own experiments are imported on its word.
+    settings = description["settings"]
+    experiment = catalogue.built_in(settings.get("_target_"))
     return Results(
-        path, description, list(rows.values()), catalogue.built_in(description["settings"].get("_target_"))
+        path, description, list(rows.values()), experiment and experiment.under(settings.get("target"))
     )

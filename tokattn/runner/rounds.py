@@ -20,7 +20,12 @@ from tokattn.runner.executors import Executor, Turn
 from tokattn.runner.experiment import Experiment, Plan
 
 GROUP_POINTS = 32  # that take turns; their compiled programs are all held until the group ends
-TRIED_AGAIN = ("error", "timeout", "skipped")  # by a resume, since the cause may have been mended
+TRIED_AGAIN = (
+    "error",
+    "timeout",
+    "skipped",
+    "unsupported",
+)  # by a resume, since the cause may have been mended
 
 
 @dataclass
@@ -123,6 +128,7 @@ class Rounds:
             "reason": None,
             **place,
             "device_memory_bytes": self.device.memory_bytes,
+            **({"jax_memory_share": share} if (share := self.device.jax_memory_share) else {}),
         }
 
     def _one_row(self, index: int, round_: int) -> Row:

@@ -27,6 +27,7 @@ TERMINAL = Console(stderr=True)  # one for all, so that the bar of a run within 
 
 def run(experiment: Experiment, request: Request) -> Results | None:
     """Gives None in a process that follows another."""
+    experiment = experiment.under(request.target)
     plan = experiment.points(request, ANY_CPU)  # bad settings are refused before any work
     executor: Any = experiment.executor(request, plan)
     if executor.follows:

@@ -15,7 +15,7 @@ from tokattn.measure.quantities import Row
 from tokattn.measure.timing import Budget
 from tokattn.model.source import Source
 from tokattn.model.transformer import require_runnable
-from tokattn.runner import axes, checks
+from tokattn.runner import axes, checks, targets
 from tokattn.runner.executors import Executor
 from tokattn.runner.experiment import Experiment, Plan
 from tokattn.runner.hosts import Hosts, ProcessSettings
@@ -23,15 +23,25 @@ from tokattn.runner.in_process import InProcess, Limits
 from tokattn.runner.request import Request
 from tokattn.runner.worker import Worker
 from tokattn.theory import costs
+from tokattn.theory.chip import HOPPER
 from tokattn.theory.config import ModelConfig
 
 # Settings that only `inference` reads, and those that only something timed does.
 INFERENCE_ONLY = ("training", "profile", "mesh")
 TIMED_ONLY = ("decoding", "new_tokens", "timing", *INFERENCE_ONLY)
 PUBLIC_SETTINGS = ("sweep", "training", "mesh", "new_tokens", "timing")
-PUBLIC_COLUMNS = (*axes.AXES, "decode_kernel", "peak_method", "weights", "isolation", "mlp", "norm")
+PUBLIC_COLUMNS = (
+    *axes.AXES,
+    "decode_kernel",
+    "auto_kernel",
+    "peak_method",
+    "weights",
+    "isolation",
+    "mlp",
+    "norm",
+)
 # Default lengths stop where one prefill would take a few seconds.
-DEFAULT_PREFILL_FLOPS = {"cpu": 6e11, "gpu": 4e15, "tpu": 1e15}
+DEFAULT_PREFILL_FLOPS = {"cpu": 6e11, "gpu": 5e14, "hopper": 4e15, "tpu": 1e15}
 FEWEST_DEFAULT_CONTEXTS = 3
 
 
@@ -40,6 +50,7 @@ class SweepSettings(axes.AxisSettings):
     position: str | None
     decoding: str
     seed: int
+    target: str | None
     training: bool
     profile: bool
     mesh: MeshSettings
@@ -61,7 +72,8 @@ def default_contexts(config: ModelConfig, device: Device, most_flops: float | No
     powers = range(7, 14) if device.platform == "cpu" else range(10, 18)
     lengths = [2**power for power in powers if 2**power <= (config.position_limit or 2**power)]
     work = {n: costs.forward_flops(config, 0, n) for n in lengths}
-    most = most_flops or DEFAULT_PREFILL_FLOPS[device.platform]
+    kind = "hopper" if device.chip.is_at_least(HOPPER) else device.platform
+    most = most_flops or DEFAULT_PREFILL_FLOPS[kind]
     quick = [n for n, flops in work.items() if not flops or flops.total <= most]
     return lengths[: max(len(quick), FEWEST_DEFAULT_CONTEXTS)] or [config.position_limit or 1]
 
@@ -85,19 +97,19 @@ def plan(
     settings, stated = request.settings, axes.values_of(request, base)
     usual: dict[str, Sequence[Any]] = {
         "context": default_contexts(base.config, device),
-        "dtype": ["float32" if device.platform == "cpu" else "bfloat16"],
+        "dtype": [device.chip.usual_dtype],
     }
     if device.platform != "cpu" and settings.timing.threads not in (None, "all"):
         raise UserError(f"timing.threads has no effect on a {device.platform.upper()}: leave it out")
     if needs_weights:
         require_runnable(base.config)
-    points = axes.product(
-        request, base, stated, usual | defaults, device.platform, settings.mesh.sequence > 1
-    )
+    points = axes.product(request, base, stated, usual | defaults, device.chip, settings.mesh.sequence > 1)
+    if settings.target:  # shapes are enough to compile
+        timed = needs_weights = False
     base = base.downloaded() if needs_weights else base  # last, so that a bad setting costs no download
 
     def finished(point: ModelPoint) -> ModelPoint:
-        shared = {name: getattr(settings, name) for name in ("new_tokens", *INFERENCE_ONLY)}
+        shared = {name: getattr(settings, name) for name in ("new_tokens", "target", *INFERENCE_ONLY)}
         return dataclasses.replace(point, source=Source(point.config, base.location), **shared)
 
     resolved = {
@@ -106,6 +118,8 @@ def plan(
         "weights": axes.file_facts(base) if needs_weights else {},
         "timing": vars(settings.timing) if timed else None,
     }
+    if hardware := targets.hardware_of(request):
+        resolved["target_hardware"] = dataclasses.asdict(hardware)
     if isinstance(settings, HostsSettings):
         resolved["processes"] = settings.processes.count
     public = {"sweep": stated, "model": _shape(base.config)}
@@ -128,14 +142,15 @@ def executor_for(request: Request, plan: Plan) -> Executor:
         raise UserError("profile, limits.isolate and limits.timeout_s are for one process: drop them")
     if wanted not in (None, "all") and wanted > cores.count():
         raise UserError(f"timing.threads={wanted} is more than the {cores.count()} cores here: use all")
+    hardware = targets.hardware_of(request)
     isolate = not local.holds_accelerator() if limits.isolate is None else limits.isolate
-    if isolate and processes.count == 1:
+    if (isolate or hardware) and processes.count == 1:
         # Virtual devices each need a thread, and what is not timed may as well be quick.
         usual = 1 if plan.resolved["timing"] and settings.mesh.devices == 1 else cores.count()
         threads = cores.count() if wanted == "all" else wanted or usual
         variants = {id(variant): variant for point in plan.points for variant in point.pattern}
         own = [variant for variant in variants.values() if not pattern.is_built_in(variant)]
-        return Worker(request.folder, limits, threads, own)
+        return Worker(request.folder, limits, threads, own, hardware)
     if wanted not in (None, "all"):
         raise UserError("timing.threads needs a worker process, which this run has not: leave it out")
     if limits.isolate is False and request.set_by_user("limits.timeout_s"):

@@ -17,13 +17,14 @@ import jax
 
 from tokattn.attention import pattern
 from tokattn.attention.variant import Variant
-from tokattn.devices import cores, heap
+from tokattn.devices import cores, heap, target
 from tokattn.devices.device import Device
 from tokattn.errors import Failure
 from tokattn.measure.bench import Workspace
 from tokattn.runner import record
 from tokattn.runner.executors import Job, ask, attempt
 from tokattn.runner.in_process import Limits, describe
+from tokattn.theory.hardware import Hardware
 
 START_S = 600  # for imports and the device, which are no part of a job's time
 
@@ -39,10 +40,16 @@ class Worker:
     isolation, follows = "worker", False
 
     def __init__(
-        self, folder: Path, limits: Limits, threads: int | None = None, variants: Sequence[Variant] = ()
+        self,
+        folder: Path,
+        limits: Limits,
+        threads: int | None = None,
+        variants: Sequence[Variant] = (),
+        hardware: Hardware | None = None,
     ) -> None:
-        """`variants` are sent with their code and globals, as they are here and now."""
+        """`variants` are sent with their code and globals, as they are here and now. `hardware` is a target."""
         self._folder, self._limits, self._threads, self._variants = folder, limits, threads, variants
+        self._hardware = hardware
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def _environment(self) -> dict[str, str]:
@@ -53,7 +60,7 @@ class Worker:
         for option in ("jax_default_matmul_precision", "jax_platforms"):  # a caller may have set them in code
             if value := getattr(jax.config, option):
                 environment[option.upper()] = value
-        return environment
+        return environment | (target.ENVIRONMENT if self._hardware else {})
 
     def _launch(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = Pipe()
@@ -72,8 +79,9 @@ class Worker:
         return process, ours
 
     def start(self) -> Device:
-        device = ask(self, "finding the device", describe, self._limits)
-        if device.platform != "cpu" and self._threads:  # an accelerator's runtime needs the host's threads
+        device = ask(self, "finding the device", describe, self._limits, self._hardware)
+        is_accelerator = device.platform != "cpu" and not device.target
+        if is_accelerator and self._threads:  # its runtime needs the host's threads
             self._threads = None
             self.release()
         return device

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, Self
 
 from tokattn.errors import UserError, require_choice, require_count
+from tokattn.theory.chip import AMPERE, Chip
 from tokattn.theory.config import ITEM_BYTES
 
 
@@ -49,6 +50,7 @@ class Hardware:
     bytes_per_s: float
     flops_per_s: Mapping[str, float]  # dense matmuls, by dtype
     gpu: Gpu | None = None
+    jax_memory_share: float | None = 0.75
 
     def __post_init__(self) -> None:
         if not isinstance(self.flops_per_s, Mapping) or not self.flops_per_s:
@@ -68,6 +70,13 @@ class Hardware:
         if values.get("gpu") is not None:
             values["gpu"] = Gpu.of(values["gpu"])
         return cls(**values)
+
+    @property
+    def chip(self) -> Chip:
+        """Without a `gpu` block or a TPU's name, it is taken for a GPU that has a fused kernel."""
+        if self.gpu:
+            return Chip("gpu", self.gpu.capability)
+        return Chip("tpu") if "TPU" in self.name.upper() else Chip("gpu", AMPERE)
 
     @property
     def usual_dtype(self) -> str:

@@ -13,6 +13,7 @@ from tokattn.attention import mesh
 from tokattn.attention.mask import Mask, View
 from tokattn.devices import platform
 from tokattn.errors import Unsupported, require_choice
+from tokattn.theory.chip import Chip
 
 DECODE_KERNEL = "naive"  # one query has one row of scores: there is nothing to block or fuse
 
@@ -41,7 +42,7 @@ class Kernel:
     ]
     scores_held: Callable[[Problem], int]  # scores in main memory at one time
     score_copies: int = 2  # float32 buffers of that size: the scores, and their softmax
-    refusal: Callable[[Problem], str | None] = lambda problem: None
+    refusal: Callable[[Problem, Chip], str | None] = lambda problem, chip: None
     preferred_on: str | None = None  # the platform on which `auto` tries it first
 
 
@@ -58,16 +59,17 @@ def require_known(name: str) -> None:
     require_choice("kernel", name, ("auto", *names()))
 
 
-def choose(name: str, problem: Problem, platform: str) -> str:
+def choose(name: str, problem: Problem, chip: Chip) -> str:
     """The kernel that will run. `auto` takes the platform's fused kernel if it can, and else `blockwise`."""
     require_known(name)
     if name == "auto":
-        fused = (other for other in names() if get(other).preferred_on == platform)
-        return next((other for other in fused if not get(other).refusal(problem)), "blockwise")
-    if refusal := get(name).refusal(problem):
+        fused = (other for other in names() if get(other).preferred_on == chip.platform)
+        return next((other for other in fused if not get(other).refusal(problem, chip)), "blockwise")
+    if (home := get(name).preferred_on) not in (None, chip.platform):
+        here = chip.platform.upper()
+        raise Unsupported(f"kernel {name} needs a {home.upper()}, and this device is a {here}")
+    if refusal := get(name).refusal(problem, chip):
         raise Unsupported(f"kernel {name} {refusal}")
-    if (home := get(name).preferred_on) not in (None, platform):
-        raise Unsupported(f"kernel {name} needs a {home.upper()}, and this device is a {platform.upper()}")
     return name
 
 

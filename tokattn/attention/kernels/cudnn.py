@@ -1,24 +1,60 @@
-"""cuDNN's fused attention on NVIDIA GPUs, through `jax.nn`."""
+"""cuDNN's fused attention on NVIDIA GPUs, from Ampere on. Its scores never leave the chip."""
 
 import functools
 
-from tokattn.attention.kernels import Kernel, Problem, xla
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tokattn.attention.kernels import Kernel, Problem
+from tokattn.attention.mask import View
+from tokattn.theory.chip import AMPERE, HOPPER, Chip
 
 
-def refusal(problem: Problem) -> str | None:
+def causal(q: Array, k: Array, v: Array, scale: float, window: int | None) -> Array:
+    # `jax.nn.dot_product_attention` forwards to this, but refuses values with a size of their own.
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    return dot_product_attention(
+        q, k, v, scale=scale, mask_type=MaskType.CAUSAL, sliding_window_length=window
+    )
+
+
+def attend(
+    q: Float[Array, "B T N H"], k: Float[Array, "B T K H"], v: Float[Array, "B T K V"], view: View
+) -> Float[Array, "B T N V"]:
+    length, keep = q.shape[1], view.mask.keep
+    window = keep.last if keep and keep.last < length else None
+    plain = functools.partial(causal, scale=view.scale, window=window)
+    if length % 2 == 0:
+        return plain(q, k, v)
+
+    def even(*inputs: Array) -> Array:
+        # The added token lies in every real query's future.
+        padded = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in inputs)
+        return plain(*padded)[:, :length]
+
+    # Only gradients need an even length, so only they pay for the padded copies.
+    odd = jax.custom_vjp(lambda *inputs: plain(*inputs))
+    odd.defvjp(lambda *inputs: jax.vjp(even, *inputs), lambda backward, d_out: backward(d_out))
+    return odd(q, k, v)
+
+
+def refusal(problem: Problem, chip: Chip) -> str | None:
+    is_hopper = chip.is_at_least(HOPPER)
+    largest = 256 if is_hopper else 128
+    if not chip.is_at_least(AMPERE):
+        return "needs an NVIDIA GPU of compute capability 8.0 or more"
     if problem.dtype == "float32":
         return "needs bfloat16 or float16"
-    if problem.key_dim % 8 or problem.key_dim > 128:
-        return "needs a head size that is a multiple of 8, up to 128"
+    if any(size % 8 or size > largest for size in (problem.key_dim, problem.value_dim)):
+        return f"needs a head size that is a multiple of 8, up to {largest} on this GPU"
+    if problem.key_dim != problem.value_dim and not is_hopper:
+        return "needs values of the same size as keys, before compute capability 9.0"
     # Anything else would reach cuDNN as a dense T×S bias, which is the memory it exists to save.
     if problem.biased or not (problem.aligned and problem.mask.is_band):
         return "fuses only causal attention or a plain window over a whole prompt, without ALiBi"
-    return xla.refusal(problem)
+    return None
 
 
-KERNEL = Kernel(
-    functools.partial(xla.attend, implementation="cudnn"),
-    scores_held=lambda problem: 0,  # they never leave the chip
-    refusal=refusal,
-    preferred_on="gpu",
-)
+KERNEL = Kernel(attend, scores_held=lambda problem: 0, refusal=refusal, preferred_on="gpu")

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from tokattn.attention.kernels import Kernel, Problem
 from tokattn.attention.mask import Mask, View
+from tokattn.theory.chip import Chip
 
 LANES = 128
 BLOCK = 512  # modest, so that a block's scores and inputs fit in any TPU's on-chip memory
@@ -59,7 +60,7 @@ def attend(
     return out[:, :, :length, : v.shape[-1]].swapaxes(1, 2)
 
 
-def refusal(problem: Problem) -> str | None:
+def refusal(problem: Problem, chip: Chip) -> str | None:
     if problem.dtype == "float16":
         return "needs bfloat16 or float32"
     return "runs only whole prompts, without ALiBi" if problem.biased or not problem.aligned else None

@@ -28,13 +28,14 @@ kv_heads: null
 window: null
 position: null
 kernel: auto
-dtype: null        # null: float32 on a CPU, bfloat16 on an accelerator
+dtype: null        # null: float32 on a CPU, bfloat16 on an accelerator, float16 on a GPU without it
 cache_dtype: null  # null: the same as dtype
 decoding: cached
 seed: 0
 
 attention_settings: {}  # by variant, for sweeps over several: attention_settings.latent.kv_rank=64
 
+target: null     # a GPU to compile for, such as h100; nothing is then run or measured
 training: false  # also measure a training step's time and memory
 profile: false   # also save a trace of one prefill and decode, under traces/
 new_tokens: 16  # decode steps in each timed sample

@@ -10,7 +10,7 @@ about: "Hugging Face's table of attention memory: published, by formula, compile
 sweep:
   context: [1000, 16000, 100000]
   kernel: [naive, xla, blockwise]
-dtype: bfloat16
+dtype: null  # null: bfloat16, or float16 on a GPU that has no bfloat16
 
 # Rows that would take more are compiled but not run. null: about a second's work on the device.
 max_measured_flops: null

@@ -1,0 +1,30 @@
+"""What a program and a formula need to know of the device that they are for."""
+
+from dataclasses import dataclass
+
+AMPERE, HOPPER = 80, 90
+
+
+@dataclass(frozen=True)
+class Chip:
+    platform: str  # cpu, gpu or tpu
+    capability: int | None = None  # an NVIDIA GPU's compute capability, as 10 * major + minor
+
+    def is_at_least(self, capability: int) -> bool:
+        return self.capability is not None and self.capability >= capability
+
+    @property
+    def emulates_bfloat16(self) -> bool:
+        """A GPU before Ampere, such as a T4, has no units for it, so XLA computes it in float32."""
+        return self.capability is not None and self.capability < AMPERE
+
+    @property
+    def half_dtype(self) -> str:
+        return "float16" if self.emulates_bfloat16 else "bfloat16"
+
+    @property
+    def usual_dtype(self) -> str:
+        return "float32" if self.platform == "cpu" else self.half_dtype
+
+
+CPU = Chip("cpu")
