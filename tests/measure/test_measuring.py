@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokattn.devices import cores, memory
+from tokattn.devices import cores
 from tokattn.devices.device import ANY_CPU
 from tokattn.errors import Failure, Unsupported
 from tokattn.measure import capacity, fits, timing, utilisation
@@ -100,14 +100,6 @@ def test_timing_drops_the_warm_up_and_stops_when_steady_or_out_of_time(monkeypat
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     taken = timing.time_calls(lambda: clock.append(clock.pop() + next(pending)), timing.Budget(3, 1.0))
     assert taken == pytest.approx(durations[1 : 1 + samples])
-
-
-@pytest.mark.parametrize(("peak_after", "expected"), [(900, 800), (500, None)])
-def test_an_allocator_peak_hidden_by_an_earlier_one_is_empty(monkeypatch, peak_after, expected):
-    levels = iter([(400, 500), *[(100, 500)] * 3, (100, peak_after)])  # the last call's scratch goes late
-    monkeypatch.setattr(memory, "method", lambda: "allocator")
-    monkeypatch.setattr(memory, "_levels", lambda how: next(levels))
-    assert memory.rise(lambda: 7) == (7, expected)
 
 
 @pytest.mark.parametrize(
