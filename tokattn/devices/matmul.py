@@ -1,4 +1,4 @@
-"""Matmuls and table look-ups, arranged so that a CPU runs them near its limit. Elsewhere each is one op."""
+"""Matmuls and table look-ups, arranged so that each chip runs them near its limit."""
 
 import jax
 import jax.numpy as jnp
@@ -19,26 +19,32 @@ streaming = jax.make_user_context(False)  # true while such a program is traced
 FEW_ROWS = 32
 
 
-def project(x: Float[Array, "*B I"], weight: Float[Array, "O I"], narrow: bool = False) -> Float[Array, "*B O"]:
-    """`x @ weight.T`, accumulated in float32, and returned in it unless the caller would `narrow` it anyway."""
+def _widens_for_one_row() -> bool:
+    """Whether XLA would copy a 16-bit matrix to float32 to multiply it by one row, but not by two."""
+    chip = platform.current()
+    return chip == CPU or chip.is_before_ampere
+
+
+def project(
+    x: Float[Array, "*B I"], weight: Float[Array, "O I"], narrow: bool = False
+) -> Float[Array, "*B O"]:
+    """`x @ weight.T`, accumulated in float32. It is returned in float32, unless it may be `narrow`, as x is."""
     rows, on_cpu = x.size // x.shape[-1], platform.current() == CPU
     if on_cpu and 1 < rows <= FEW_ROWS and weight.dtype == jnp.float32:
         # The library repacks its right operand, so the few rows go there. The barriers keep them there.
         columns = jax.lax.optimization_barrier(x.reshape(rows, -1).T)
         return jax.lax.optimization_barrier(weight @ columns).T.reshape(*x.shape[:-1], -1)
-    if not on_cpu:
-        # A GPU's library writes its result as it is asked to, and narrowing it later takes a second pass.
-        return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=x.dtype if narrow else jnp.float32)
-    if rows > 1:
-        return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=jnp.float32)
+    if rows > 1 or not _widens_for_one_row():
+        # A GPU's library writes the dtype that it is asked for, and narrowing that would take a second pass.
+        dtype = x.dtype if narrow and not on_cpu else jnp.float32
+        return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=dtype)
     row = x.reshape(-1)
     if streaming.value:
         # Tied to the row, the weight's conversion cannot be lifted out of the loop as a float32 copy.
         weight, row = jax.lax.optimization_barrier((weight, row.astype(jnp.float32)))
         return (weight.astype(jnp.float32) * row).sum(-1).reshape(*x.shape[:-1], -1)
-    # One row on a CPU. In float32, only this order makes XLA stream the weight's rows on all cores. In 16
-    # bits, older XLA would copy the weight to float32 first, ten times slower, unless there are two rows.
-    out = weight @ row if weight.dtype == jnp.float32 else project(jnp.stack([row, row]), weight)[0]
+    # In float32, only this order makes XLA stream the weight's rows on all of a CPU's cores.
+    out = weight @ row if weight.dtype == jnp.float32 else project(jnp.stack([row, row]), weight, narrow)[0]
     return out.reshape(*x.shape[:-1], -1)
 
 
@@ -50,6 +56,6 @@ def look_up(table: Float[Array, "V D"], rows: Int[Array, "*B"]) -> Float[Array, 
 
 def batched(pattern: str, rows: Float[Array, "B R X"], other: Float[Array, "B S H"]) -> Float[Array, "B R Y"]:
     """An einsum over stacks of matrices, accumulated and returned in float32."""
-    if rows.shape[1] == 1 and rows.dtype != jnp.float32 and platform.current() == CPU:
-        return batched(pattern, rows.repeat(2, 1), other)[:, :1]  # the slow path that `project` avoids
+    if rows.shape[1] == 1 and rows.dtype != jnp.float32 and _widens_for_one_row():
+        return batched(pattern, rows.repeat(2, 1), other)[:, :1]
     return jnp.einsum(pattern, rows, other, preferred_element_type=jnp.float32)

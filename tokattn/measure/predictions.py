@@ -35,5 +35,5 @@ def model_columns(point: ModelPoint) -> Row:
         "decode_attention_flops": decode and decode.attention,
         "decode_traffic_bytes": costs.forward_bytes(config, decode_start, context, batch, cached=cached),
         "past_model_limit": context > (config.max_context or context),
-        "emulated_dtype": config.dtype == "bfloat16" and point.chip.emulates_bfloat16,
+        "emulated_dtype": config.dtype == "bfloat16" and point.chip.is_before_ampere,
     }

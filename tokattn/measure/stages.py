@@ -61,8 +61,9 @@ class AttentionAlone:
         return self.program.bind(*random_inputs(self.point, core.inputs)) if core and self.program else None
 
     def size(self) -> Row:
-        call = self.bind()
-        return {"attention": Size("measured", memory.rise(call)[1])} if call else {}
+        if not (self.program and (call := self.bind())):
+            return {}
+        return {"attention": Size("measured", memory.rise(call, self.program.added_bytes)[1])}
 
     def time(self) -> dict[str, Timing]:
         if not (self.program and (call := self.bind())):
@@ -85,7 +86,7 @@ class Prefill:
 
     def size(self, model: Transformer) -> tuple[Row, Prefilled]:
         """Runs once, for its memory and its cache."""
-        (logits, cache), rise = memory.rise(self.bind(model))
+        (logits, cache), rise = memory.rise(self.bind(model), self.program.added_bytes)
         held = memory.buffer_bytes(model) + sum(x.nbytes for x in programs.prompt(self.point))
         row = {
             "params": sum(leaf.size for leaf in jax.tree.leaves(model)),

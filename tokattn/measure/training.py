@@ -35,18 +35,24 @@ def compiled_columns(program: Program, bench: Bench) -> Row:
     return {"train": Size("compiled", program.peak_bytes), **stages.compile_time("train", program, bench)}
 
 
+def measured_peak(program: Program, batch: Batch, state: training.State) -> int | None:
+    held = memory.buffer_bytes((batch, state))
+    rise = memory.rise(program.bind(batch, state), program.added_bytes)[1]
+    return rise and held + rise
+
+
 def measure_step(point: ModelPoint, bench: Bench, model: Transformer) -> Iterator[Row]:
     program = bench.keep(("train", point.shape_key), lambda: train_step(point, bench.device))
     yield compiled_columns(program, bench)
     bench.require_room(program.peak_bytes + memory.buffer_bytes(model))
     tokens = programs.prompt(point)[0]
-    inputs = jax.device_put(Batch(tokens, tokens[:, ::-1])), training.start(model, Recipe())
-    held = memory.buffer_bytes(inputs)
-    call = program.bind(*inputs)
-    if bench.first:
-        rise = memory.rise(call)[1]
-        yield {"train": Size("measured", rise and held + rise)}
-    yield {"train_step": bench.time("train_step", call, program.has_run)}
+
+    def inputs() -> tuple[Batch, training.State]:
+        return jax.device_put(Batch(tokens, tokens[:, ::-1])), training.start(model, Recipe())
+
+    if bench.first:  # on a state of its own, which reading the peak may use up
+        yield {"train": Size("measured", measured_peak(program, *inputs()))}
+    yield {"train_step": bench.time("train_step", program.bind(*inputs()), program.has_run)}
 
 
 def trainer(point: ModelPoint, bench: Bench, data: Data, recipe: Recipe) -> training.Trainer:

@@ -20,12 +20,8 @@ from tokattn.runner.executors import Executor, Turn
 from tokattn.runner.experiment import Experiment, Plan
 
 GROUP_POINTS = 32  # that take turns; their compiled programs are all held until the group ends
-TRIED_AGAIN = (
-    "error",
-    "timeout",
-    "skipped",
-    "unsupported",
-)  # by a resume, since the cause may have been mended
+# By a resume, since the cause may have been mended.
+TRIED_AGAIN = ("error", "timeout", "skipped", "unsupported")
 
 
 @dataclass
@@ -100,7 +96,7 @@ class Rounds:
 
     def _measured(self, index: int, round_: int = 0, before: Row | None = None) -> Iterator[Row]:
         if self.device.peak_method == "allocator" and round_ == 0 and not self.executor.follows:
-            self.executor.release()  # an allocator's high-water mark falls only with its process
+            self.executor.release()  # an allocator's marks and reservations fall only with its process
         budget, earlier = self.plan.timing.of_round(round_), quantities.timings(before or {})
         bench = Bench(self.device, self.folder, budget, self.group, round_, earlier, self.answers)
         return self._run(Turn(self.experiment.measure, index, self.plan.points[index], bench))

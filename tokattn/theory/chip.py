@@ -14,13 +14,13 @@ class Chip:
         return self.capability is not None and self.capability >= capability
 
     @property
-    def emulates_bfloat16(self) -> bool:
-        """A GPU before Ampere, such as a T4, has no units for it, so XLA computes it in float32."""
+    def is_before_ampere(self) -> bool:
+        """Such a GPU, a T4 for one, has no bfloat16 units, so XLA computes that dtype in float32."""
         return self.capability is not None and self.capability < AMPERE
 
     @property
     def half_dtype(self) -> str:
-        return "float16" if self.emulates_bfloat16 else "bfloat16"
+        return "float16" if self.is_before_ampere else "bfloat16"
 
     @property
     def usual_dtype(self) -> str:

@@ -41,15 +41,17 @@ def attend(
 
 
 def refusal(problem: Problem, chip: Chip) -> str | None:
-    is_hopper = chip.is_at_least(HOPPER)
-    largest = 256 if is_hopper else 128
+    sizes = (problem.key_dim, problem.value_dim)
+    # Blackwell has gradients for no larger head but DeepSeek's.
+    is_large = chip.capability == HOPPER or (chip.is_at_least(HOPPER) and sizes == (192, 128))
+    largest = 256 if is_large else 128
     if not chip.is_at_least(AMPERE):
         return "needs an NVIDIA GPU of compute capability 8.0 or more"
     if problem.dtype == "float32":
         return "needs bfloat16 or float16"
-    if any(size % 8 or size > largest for size in (problem.key_dim, problem.value_dim)):
+    if any(size % 8 or size > largest for size in sizes):
         return f"needs a head size that is a multiple of 8, up to {largest} on this GPU"
-    if problem.key_dim != problem.value_dim and not is_hopper:
+    if problem.key_dim != problem.value_dim and not chip.is_at_least(HOPPER):
         return "needs values of the same size as keys, before compute capability 9.0"
     # Anything else would reach cuDNN as a dense T×S bias, which is the memory it exists to save.
     if problem.biased or not (problem.aligned and problem.mask.is_band):

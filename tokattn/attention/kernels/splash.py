@@ -66,9 +66,8 @@ def _tables(mask: Mask, length: int, block: int, pattern_dtype: np.dtype | None)
         unmasked = {"mask_next": None, "partial_mask_blocks": None}
         return rows | unmasked, columns | unmasked
     patterns = blocks.patterns.view(pattern_dtype)
-    return rows | {"partial_mask_blocks": patterns}, columns | {
-        "partial_mask_blocks": patterns.swapaxes(1, 2)
-    }
+    turned = patterns.swapaxes(1, 2)
+    return rows | {"partial_mask_blocks": patterns}, columns | {"partial_mask_blocks": turned}
 
 
 def _kernel(mask: Mask, length: int, block: int, interpret: bool) -> Any:

@@ -29,7 +29,7 @@ def attend(
 
 
 def refusal(problem: Problem, chip: Chip) -> str | None:
-    if problem.dtype == "bfloat16" and chip.emulates_bfloat16:
+    if problem.dtype == "bfloat16" and chip.is_before_ampere:
         return "asks for bfloat16 matmuls, which this GPU has not: use dtype=float16"
     return None if problem.key_dim == problem.value_dim else "needs values of the same size as keys"
 
