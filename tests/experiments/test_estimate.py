@@ -31,9 +31,28 @@ def test_a_run_on_a_users_own_hardware(run, tmp_path):
         f"does not fit: the longest context that fits in 20 GB is {table.longest_context_tokens[0]:,}" in said
     )
     assert "1 of 2 rows are past the model's own limit of 131,072" in said
+    assert table.jax_memory_bytes.isna().all() and "XLA_CLIENT_MEM_FRACTION" not in said
     assert {"estimate.png", "memory.tex", "time.md", "report.html"} <= {
         p.name for p in results.folder.iterdir()
     }
+
+
+def test_the_report_counts_the_rows_that_fit_the_device_but_not_jaxs_share(run, undrawn):
+    results = run("estimate", "context=32768", "sweep.batch=[1,7,8]")
+    assert results.table.fits.tolist() == [True, True, False]
+    assert set(results.table.jax_memory_bytes) == {84_942_979_072 * 3 // 4}
+    (said,) = [finding for finding in results.report.findings if "XLA_CLIENT_MEM_FRACTION" in finding]
+    assert "In 1 of 3 rows the peak fits the device but not the 63.7 GB" in said
+
+
+def test_a_folder_whose_rows_lack_jaxs_share_opens(run, undrawn):
+    results = run("estimate", "context=32768", "batch=7")
+    path = results.folder / "results.jsonl"
+    row = json.loads(path.read_text())
+    del row["jax_memory_bytes"]
+    path.write_text(json.dumps(row) + "\n")
+    others = [finding for finding in results.report.findings if "XLA_CLIENT_MEM_FRACTION" not in finding]
+    assert tokattn.read_results(results.folder).report.findings == others
 
 
 def test_a_folders_shape_can_change_since_no_weights_are_read(run, undrawn):

@@ -54,6 +54,13 @@ def test_the_longest_context_and_largest_batch_are_the_last_that_fit():
     assert llama(context=4096, batch=largest).fits and not llama(context=4096, batch=largest + 1).fits
 
 
+def test_jaxs_share_is_stated_and_changes_nothing_else():
+    unknown, quarter = llama(hardware=CARD), llama(hardware=CARD | {"jax_memory_share": 0.25})
+    assert (unknown.jax_memory_bytes, quarter.jax_memory_bytes) == (None, 10 * 10**9)
+    assert quarter.fits and quarter.peak_bytes > quarter.jax_memory_bytes
+    assert dataclasses.replace(quarter, jax_memory_bytes=None) == unknown
+
+
 def test_nothing_fits_where_the_weights_do_not():
     estimate = llama(hardware="t4")
     assert (estimate.longest_context_tokens, estimate.largest_batch, estimate.largest_decode_batch) == (
@@ -121,6 +128,8 @@ def test_a_dtype_without_a_rate_has_bytes_but_no_times():
         ({"hardware": CARD | {"flops_per_s": {"bf16": 1e14}}}, "'bf16'"),
         ({"hardware": CARD | {"memory_gb": 80}}, "memory_gb is not a setting"),
         ({"hardware": {"name": "card"}}, "memory_bytes is missing"),
+        ({"hardware": CARD | {"jax_memory_share": 75}}, "jax_memory_share=75 must be above 0 and at most 1"),
+        ({"hardware": CARD | {"jax_memory_share": "most"}}, "jax_memory_share='most'"),
         ({"hardware": CARD | {"gpu": "t4"}}, "hardware.gpu='t4' is not a block"),
         ({"hardware": CARD | {"gpu": {"kind": "card"}}}, "hardware.gpu.capability is missing"),
         ({"hardware": CARD | {"gpu": GPU | {"sms": 40}}}, "hardware.gpu.sms is not a setting"),

@@ -89,6 +89,7 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
         findings=[
             *(summary.named(label, " ".join(findings(part))) for label, part in parts),
             *dict.fromkeys(note for notes in table.notes for note in notes),
+            *beyond_jax_memory(table),
             *limit(table),
             *summary.variant_settings(description["notes"].get("variants", [])),
             "Times are the roofline of the datasheet: a floor, which a real run exceeds.",
@@ -137,6 +138,17 @@ def findings(part: "pd.DataFrame") -> Iterator[str]:
         yield f"{opening} longest context that fits in {memory} is {length}."
 
 
+def beyond_jax_memory(table: "pd.DataFrame") -> Iterator[str]:
+    fitting = table[table.peak_predicted_bytes <= table.device_memory_bytes]
+    beyond = fitting[fitting.peak_predicted_bytes > fitting.jax_memory_bytes]
+    if len(beyond):
+        usable = human_bytes(beyond.jax_memory_bytes.iloc[0])
+        yield (
+            f"In {len(beyond)} of {len(table)} rows the peak fits the device but not the {usable} that JAX "
+            "may use by default, which XLA_CLIENT_MEM_FRACTION raises on a GPU."
+        )
+
+
 def limit(table: "pd.DataFrame") -> Iterator[str]:
     if beyond := int(table.past_model_limit.sum()):
         tokens = table.model_limit_tokens.iloc[0]
@@ -177,7 +189,7 @@ EXPERIMENT = Experiment(
     settings=EstimateSettings,
     unused=NO_EFFECT,
     keys=axes.KEYS,
-    columns=("params", "active_params", *MEMORY, *TIME),
+    columns=("params", "active_params", *MEMORY, *TIME, "jax_memory_bytes"),
     public_settings=("sweep",),
     public_columns=(*axes.KEYS, "prefill_bound", "decode_bound"),
 )

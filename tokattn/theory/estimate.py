@@ -34,7 +34,8 @@ class Estimate:
     decode_per_token_roofline_s: float | None
     decode_bound: str | None
     device_memory_bytes: int
-    fits: bool | None
+    jax_memory_bytes: int | None  # the part of it that JAX may use by default
+    fits: bool | None  # in the whole device
     longest_context_tokens: int | None  # at this batch, by memory alone
     largest_batch: int | None  # at this context, prefilled together
     largest_decode_batch: int | None  # at this context, counting weights and caches only
@@ -75,6 +76,7 @@ class Estimate:
             decode_per_token_roofline_s=decode_s,
             decode_bound=decode_bound,
             device_memory_bytes=memory,
+            jax_memory_bytes=hardware.jax_memory_bytes,
             fits=None if peak is None else peak <= memory,
             longest_context_tokens=costs.longest_context(config, memory, batch),
             largest_batch=costs.largest_batch(config, memory, context),

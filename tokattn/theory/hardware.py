@@ -49,6 +49,7 @@ class Hardware:
     bytes_per_s: float
     flops_per_s: Mapping[str, float]  # dense matmuls, by dtype
     gpu: Gpu | None = None
+    jax_memory_share: float | None = None  # of the memory, which JAX may use unless it is told otherwise
 
     def __post_init__(self) -> None:
         if not isinstance(self.flops_per_s, Mapping) or not self.flops_per_s:
@@ -59,6 +60,12 @@ class Hardware:
             sizes[f"flops_per_s.{dtype}"] = rate
         for key, value in sizes.items():
             _require_base_units(key, value, example="80e9")
+        share = self.jax_memory_share
+        is_share = type(share) is not bool and isinstance(share, Real) and 0 < float(share) <= 1
+        if share is not None and not is_share:
+            raise UserError(
+                f"hardware.jax_memory_share={share!r} must be above 0 and at most 1, such as 0.75"
+            )
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
@@ -68,6 +75,12 @@ class Hardware:
         if values.get("gpu") is not None:
             values["gpu"] = Gpu.of(values["gpu"])
         return cls(**values)
+
+    @property
+    def jax_memory_bytes(self) -> int | None:
+        if self.jax_memory_share is None:
+            return None
+        return round(self.jax_memory_share * self.memory_bytes)
 
     @property
     def usual_dtype(self) -> str:

@@ -4,6 +4,7 @@
 # blocks_per_core: cuda::arch_traits in NVIDIA's CCCL.
 name: B200 HGX
 memory_bytes: 191514411008
+jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 7700e9
 flops_per_s: {bfloat16: 2250e12, float16: 2250e12, float32: 1100e12}
 gpu:

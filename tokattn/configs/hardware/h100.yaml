@@ -4,6 +4,7 @@
 # blocks_per_core: cuda::arch_traits in NVIDIA's CCCL.
 name: H100 SXM
 memory_bytes: 84942979072
+jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 3350e9
 flops_per_s: {bfloat16: 989.4e12, float16: 989.4e12, float32: 494.7e12}
 gpu:

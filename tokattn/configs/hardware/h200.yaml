@@ -4,6 +4,7 @@
 # the nominal 141 GiB and the H100's L2. The rest of `gpu`: that file, and cuda::arch_traits in NVIDIA's CCCL.
 name: H200 SXM
 memory_bytes: 150109880320
+jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 4800e9
 flops_per_s: {bfloat16: 989.4e12, float16: 989.4e12, float32: 494.7e12}
 gpu:

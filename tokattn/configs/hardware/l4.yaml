@@ -4,6 +4,7 @@
 # The limits of a core: cuda::arch_traits in NVIDIA's CCCL.
 name: L4
 memory_bytes: 23612293120
+jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 300e9
 flops_per_s: {bfloat16: 121e12, float16: 121e12, float32: 60e12}
 gpu:

@@ -3,5 +3,6 @@
 # Memory: hbm_capacity_bytes in JAX's tpu_info.
 name: TPU v6e
 memory_bytes: 34.4e9
+jax_memory_share: 0.975  # public logs show a limit of 33,550,237,696 bytes, which XLA prints as 31.25G
 bytes_per_s: 1638e9
 flops_per_s: {bfloat16: 918e12, float32: 918e12}
