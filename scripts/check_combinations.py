@@ -23,6 +23,7 @@ from omegaconf import OmegaConf
 import tokattn
 from tokattn import configs
 from tokattn.attention import kernels, pattern
+from tokattn.devices import platform
 from tokattn.model.source import find
 from tokattn.model.transformer import abstract_model
 from tokattn.runner import catalogue
@@ -66,9 +67,7 @@ def can_run(settings: dict) -> bool:
     config = find("micro", **{key: value for key, value in settings.items() if value}).config
     try:
         abstract_model(config)
-        used = [
-            variant.kernel(config, SMALL["context"], jax.default_backend()) for variant in config.attention
-        ]
+        used = [variant.kernel(config, SMALL["context"], platform.current()) for variant in config.attention]
     except tokattn.Unsupported:
         return False
     return any(used) or not settings.get("kernel")

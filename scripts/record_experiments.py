@@ -36,7 +36,8 @@ def record(run: str, scratch: Path) -> None:
 def keep(run: str, scratch: Path, seconds: float) -> None:
     results = tokattn.read_results(scratch)
     name, machine = results.description["experiment"], results.description["environment"]
-    folder = RECORDED / machine.get("platform", "cpu") / name
+    target = results.description["settings"].get("target")
+    folder = RECORDED / (f"{target}-compiled" if target else machine.get("platform", "cpu")) / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     table = results.table.filter(regex="^(?!.*_(samples|rounds)_s$)").dropna(axis=1, how="all")
@@ -44,7 +45,7 @@ def keep(run: str, scratch: Path, seconds: float) -> None:
         lambda value: float(f"{value:.5g}") if isinstance(value, float) and value % 1 else value
     )
     write_csv(short, folder / "results.csv")
-    hardware = f"on {machine['device']}, " if "device" in machine else ""
+    hardware = f"{'for' if target else 'on'} {machine['device']}, " if "device" in machine else ""
     jax = machine["versions"]["jax"]
     lines = [
         f"# {name}",
@@ -56,6 +57,8 @@ def keep(run: str, scratch: Path, seconds: float) -> None:
     for chart in results.report.charts:
         shutil.copy(scratch / f"{chart.name}.png", folder)
         lines += ["", f"![{chart.name}]({chart.name}.png)", "", chart.caption]
+    if target:
+        lines += [f"\n## {markdown(results.report.tables[0])}"]
     if name == "claims":
         lines += [f"\n## {markdown(shown)}" for shown in results.report.tables]
         for figure in table.figure.dropna():

@@ -41,6 +41,7 @@ NOT_A_COMMAND = {r"\+experiment=NAME\b": "NAME stands for any experiment"}
 ONLY_CHECKED = {
     r"\+experiment=claims\b": "it runs other experiments, for minutes",
     r"\bprocesses\.": "it waits for another process",
+    r"\btarget=": "it needs the GPU compiler; tests/target runs such sweeps",
     r"\bmesh\.": "a process's devices are fixed when it starts; test_sharding.py runs meshes",
 }
 # There is no cluster here, so the jobs run one after another once the launcher's settings have composed.

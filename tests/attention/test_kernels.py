@@ -1,3 +1,6 @@
+import dataclasses
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,11 +8,12 @@ import pytest
 
 import tokattn
 from tokattn.attention import kernels
-from tokattn.attention.kernels import Problem
+from tokattn.attention.kernels import Problem, cudnn, naive
 from tokattn.attention.mask import Keep, Mask, View
 from tokattn.attention.variants.block_sparse import block_sparse
 from tokattn.attention.variants.sinks import sinks
 from tokattn.attention.variants.sliding import sliding
+from tokattn.theory.chip import CPU, Chip
 
 PORTABLE = ["naive", "blockwise", "xla"]
 ON_THIS_DEVICE = [
@@ -123,17 +127,70 @@ def test_blockwise_skips_hidden_blocks():
         assert np.isfinite(out[:, 1024:]).all()
 
 
-def test_auto_follows_its_rule():
-    def problem(dtype="bfloat16", **changes):
-        return Problem(512, 512, 4, 4, 64, 64, dtype, **{"mask": Mask()} | changes)
+T4, A100, H100, B200, AMD = (Chip("gpu", capability) for capability in (75, 80, 90, 100, None))
 
-    assert kernels.choose("auto", problem(), "cpu") == "blockwise"
-    assert kernels.choose("auto", problem(), "gpu") == "cudnn"
-    assert kernels.choose("auto", problem(mask=Mask(Keep(last=8))), "gpu") == "cudnn"
-    for other in (problem("float32"), problem(biased=True), problem(mask=Mask(Keep(last=8, first=1)))):
-        assert kernels.choose("auto", other, "gpu") == "blockwise"
-    with pytest.raises(tokattn.Unsupported, match="needs a GPU"):
-        kernels.choose("cudnn", problem(), "cpu")
+
+@pytest.mark.parametrize(
+    ("changes", "fused_on"),
+    [
+        ({}, [A100, H100, B200]),
+        ({"dtype": "float16"}, [A100, H100, B200]),
+        ({"mask": Mask(Keep(last=8))}, [A100, H100, B200]),
+        ({"key_dim": 256, "value_dim": 256}, [H100]),
+        ({"key_dim": 96}, [H100, B200]),
+        ({"key_dim": 192, "value_dim": 128}, [H100, B200]),
+        ({"key_dim": 264, "value_dim": 264}, []),
+        ({"value_dim": 60}, []),
+        ({"dtype": "float32"}, []),
+        ({"biased": True}, []),
+        ({"aligned": False}, []),
+        ({"mask": Mask(Keep(last=8, first=1))}, []),
+    ],
+)
+def test_auto_follows_the_chips_abilities(changes, fused_on):
+    problem = dataclasses.replace(Problem(512, 512, 4, 4, 64, 64, "bfloat16", Mask()), **changes)
+    for chip in (CPU, T4, A100, H100, B200, AMD):
+        assert kernels.choose("auto", problem, chip) == ("cudnn" if chip in fused_on else "blockwise"), chip
+
+
+@pytest.mark.parametrize(
+    ("kernel", "chip", "message"),
+    [("cudnn", CPU, "needs a GPU"), ("cudnn", T4, "capability 8.0"), ("xla", T4, "use dtype=float16")],
+)
+def test_a_kernel_that_the_chip_cannot_run_is_refused(kernel, chip, message):
+    with pytest.raises(tokattn.Unsupported, match=message):
+        kernels.choose(kernel, Problem(512, 512, 4, 4, 64, 64, "bfloat16", Mask()), chip)
+
+
+@pytest.mark.parametrize("length", [9, 10])
+def test_cudnn_is_given_its_window_and_an_even_length_for_gradients(monkeypatch, length):
+    lengths = []
+
+    def stand_in(q, k, v, scale, window):
+        lengths.append(q.shape[1])
+        size = window and (window - 1, 0)
+        return jax.nn.dot_product_attention(q, k, v, scale=scale, is_causal=True, local_window_size=size)
+
+    monkeypatch.setattr(cudnn, "causal", stand_in)
+    positions, qkv = jnp.arange(length)[None], inputs(length, length)
+    view = View(positions, positions, Mask(Keep(last=4)), 0.3, aligned=True)
+    np.testing.assert_allclose(cudnn.attend(*qkv, view), naive.attend(*qkv, view), atol=1e-5)
+    assert lengths == [length]
+    ours, theirs = (
+        jax.grad(lambda *qkv, kernel=kernel: jnp.sin(kernel.attend(*qkv, view)).sum(), (0, 1, 2))(*qkv)
+        for kernel in (cudnn, naive)
+    )
+    assert lengths == [length, 10]
+    for one, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-5)
+
+
+def test_jax_keeps_cudnn_where_it_is_looked_for():
+    from jax._src.cudnn import fused_attention_stablehlo as private
+
+    wanted = {"scale", "mask_type", "sliding_window_length"}
+    assert wanted <= inspect.signature(private.dot_product_attention).parameters.keys()
+    assert "check_compute_capability(" in inspect.getsource(private.check_is_flash_attention)
 
 
 def test_bad_arguments_are_named():

@@ -17,6 +17,7 @@ from tokattn.attention.mask_variant import mask_variant
 from tokattn.attention.variants.block_sparse import block_sparse
 from tokattn.attention.variants.sinks import sinks
 from tokattn.attention.variants.sliding import sliding
+from tokattn.devices import platform
 from tokattn.errors import Unsupported
 from tokattn.model import generation, training
 from tokattn.model.data import Batch
@@ -24,6 +25,7 @@ from tokattn.model.recipe import Recipe
 from tokattn.model.sampling import Sampler
 from tokattn.model.source import find
 from tokattn.model.transformer import abstract_model
+from tokattn.theory.chip import Chip
 
 DOCUMENT = np.arange(2**17) // 3000
 INTERPRETED = functools.partial(splash.attend, interpret=jax.default_backend() != "tpu")
@@ -192,7 +194,7 @@ def test_a_mask_is_laid_out_under_a_mesh():
 
 
 def test_prefill_decode_and_training_lower_for_a_tpu(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(platform, "attached", lambda: Chip("tpu"))
     config = find("tiny", **MICRO, name="on a TPU", dtype="bfloat16", attention=["sinks", "full"]).config
     model, tokens = abstract_model(config), jax.ShapeDtypeStruct((2, 1000), jnp.int32)
 

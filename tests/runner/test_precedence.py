@@ -193,6 +193,7 @@ OTHER = {
         "attention": "sinks",
         "model": "transformer-base",
         "hardware": "t4",
+        "target": "t4",
         "model.name": "other",
         "about": "other",
     },

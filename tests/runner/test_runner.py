@@ -19,8 +19,6 @@ from support import RECORDED, ROOT, cli, command
 
 import tokattn
 from tokattn import configs
-from tokattn.devices.device import Device
-from tokattn.runner import run as runner
 from tokattn.runner.overrides import normalise
 
 # Compiles attention alone, so it is the quickest way through the runner.
@@ -226,15 +224,3 @@ def test_a_run_leaves_the_callers_process_as_it_was(run, tmp_path):
     run("memory_table", *TABLE, "context=8", "attention=dilated", "wandb.mode=offline", config_dir=mine)
     assert state() == before
     assert "dilated" not in sys.modules
-
-
-def test_a_plan_is_made_for_a_device_that_is_not_there(run, monkeypatch):
-    plans = []
-    h100 = Device("gpu", "H100", 80 * 10**9)
-    monkeypatch.setattr(
-        runner, "run", lambda experiment, request: plans.append(experiment.points(request, h100))
-    )
-    run("context_sweep", "kernel=auto")
-    assert {(point.axes["kernel"], point.axes["dtype"]) for point in plans[0].points} == {
-        ("cudnn", "bfloat16")
-    }

@@ -28,7 +28,7 @@ def _widens_for_one_row() -> bool:
 def project(
     x: Float[Array, "*B I"], weight: Float[Array, "O I"], narrow: bool = False
 ) -> Float[Array, "*B O"]:
-    """`x @ weight.T`, accumulated in float32. It is returned in float32, unless it may be `narrow`, as x is."""
+    """`x @ weight.T`, accumulated and returned in float32. With `narrow` it may have x's dtype instead."""
     rows, on_cpu = x.size // x.shape[-1], platform.current() == CPU
     if on_cpu and 1 < rows <= FEW_ROWS and weight.dtype == jnp.float32:
         # The library repacks its right operand, so the few rows go there. The barriers keep them there.

@@ -65,7 +65,8 @@ def require_driver() -> None:
 
 
 def _description(hardware: Hardware) -> str:
-    assert (gpu := hardware.gpu)
+    gpu = hardware.gpu
+    assert gpu
     return DESCRIPTION.format(
         gpu=gpu,
         kind=json.dumps(gpu.kind),
@@ -93,11 +94,10 @@ def devices(hardware: Hardware, count: int = 1) -> list[Any]:
 
 def describe(hardware: Hardware) -> Device:
     assert hardware.gpu
-    share = hardware.jax_memory_share or 1.0
     return Device(
         hardware.chip,
         f"{hardware.gpu.kind} (compiled only)",
-        int(share * hardware.memory_bytes),
+        hardware.jax_memory_bytes or int(hardware.memory_bytes),
         hardware.jax_memory_share,
         matmul_precision=jax.config.jax_default_matmul_precision or "default",
         target=hardware,

@@ -45,9 +45,8 @@ def agrees(config: ModelConfig, gradients: bool) -> None:
     for name in ours:
         found, wanted = np.asarray(ours[name], float), np.asarray(expected[name], float)
         if not (error := np.abs(found - wanted).max() / np.abs(wanted).max()) <= TOLERANCE:
-            raise Unsupported(
-                f"kernel {config.kernel}'s {name} is {error:.0%} away from naive's on this device: use blockwise"
-            )
+            wrong = f"its {name} is {error:.0%} away from naive's"
+            raise Unsupported(f"kernel {config.kernel} fails on this device, where {wrong}: use blockwise")
 
 
 def compiles(config: ModelConfig, hardware: Hardware) -> None:

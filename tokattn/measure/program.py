@@ -24,7 +24,7 @@ def _placement(device: Device) -> dict[str, Any]:
     """Left to itself, a program is compiled for the current mesh, or else for the attached device."""
     if device.target is None or not jax.sharding.get_abstract_mesh().empty:
         return {}
-    sharding = jax.sharding.SingleDeviceSharding(target.devices(device.target)[0])
+    sharding = jax.sharding.make_single_device_sharding(target.devices(device.target)[0])
     return {"in_shardings": sharding, "out_shardings": sharding}
 
 

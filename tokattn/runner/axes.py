@@ -132,7 +132,7 @@ def _source(request: Request, base: Source, variants: Pattern, values: Row) -> S
 def make_point(source: Source, values: Mapping[str, Any], chip: Chip) -> ModelPoint:
     """`values` has the axes that a model's config does not.
 
-    The axis `kernel` names the one that a prompt will run on. The config keeps `auto`, to choose at each call.
+    The axis `kernel` names the one that a prompt will run on. The config keeps `auto`, for each call.
     """
     config, variants = source.config, cast(Pattern, source.config.attention)
     own = {axis: values[axis] for axis in ("context", "batch", "decoding", "seed")}

@@ -47,7 +47,7 @@ class Worker:
         variants: Sequence[Variant] = (),
         hardware: Hardware | None = None,
     ) -> None:
-        """`variants` are sent with their code and globals, as they are here and now. `hardware` is a target."""
+        """`variants` are sent with their code and globals as they are now. `hardware` is a target."""
         self._folder, self._limits, self._threads, self._variants = folder, limits, threads, variants
         self._hardware = hardware
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
@@ -79,6 +79,8 @@ class Worker:
         return process, ours
 
     def start(self) -> Device:
+        if self._hardware:
+            target.require_compiler()
         device = ask(self, "finding the device", describe, self._limits, self._hardware)
         is_accelerator = device.platform != "cpu" and not device.target
         if is_accelerator and self._threads:  # its runtime needs the host's threads
