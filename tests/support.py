@@ -7,6 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from tokattn import configs
+from tokattn.devices import target
+from tokattn.devices.device import ANY_CPU
+from tokattn.measure.model_point import ModelPoint
+from tokattn.model.source import find
+from tokattn.theory.hardware import Hardware
+
 ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "tests/model/recorded"
 MICRO = {"vocab_size": 64, "d_model": 32, "layers": 2, "heads": 4, "kv_heads": 2, "mlp_dim": 48}
@@ -39,3 +46,17 @@ def wandb_bytes(folder):
     (root,) = Path(folder).glob("wandb/offline-run-*")
     files = [path.relative_to(root) for path in root.rglob("*") if path.is_file()]
     return b"".join(bytes(path) + (root / path).read_bytes() for path in files if path.parts[0] != "logs")
+
+
+def hardware(name):
+    return Hardware.of(configs.read("hardware", name))
+
+
+def device_for(name):
+    """This machine's CPU, or a GPU to compile for."""
+    return ANY_CPU if name == "cpu" else target.describe(hardware(name))
+
+
+def point_of(model, context, batch, device, **settings):
+    source, chip = find(model, **settings), device_for(device).chip
+    return ModelPoint(axes={}, source=source, context=context, batch=batch, chip=chip)

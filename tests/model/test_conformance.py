@@ -1,3 +1,4 @@
+import dataclasses
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -5,7 +6,7 @@ import pytest
 from flax import nnx
 
 import tokattn
-from tokattn.attention.kernels import Kernel, naive, xla
+from tokattn.attention.kernels import naive, xla
 from tokattn.model.source import find
 from tokattn.theory import costs
 
@@ -90,7 +91,7 @@ def test_a_broken_mask_is_caught(rule, options, message):
 
 
 def test_a_kernel_that_disagrees_is_caught(monkeypatch):
-    wrong = Kernel(lambda q, k, v, view: naive.attend(1.1 * q, k, v, view), naive.all_scores)
+    wrong = dataclasses.replace(naive.KERNEL, attend=lambda q, k, v, view: naive.attend(1.1 * q, k, v, view))
     monkeypatch.setattr(xla, "KERNEL", wrong)
     with pytest.raises(tokattn.BrokenVariant, match=r"fails\. kernels agree: xla differs from naive"):
         tokattn.check("full", length=13)

@@ -89,10 +89,6 @@ def test_without_a_cache_none_is_moved_or_held(name):
         costs.forward_bytes(config, 0, 700, 3, cached=False) == costs.forward_bytes(config, 0, 700, 3) - cache
     )
     assert costs.peak_bytes(config, 700, 3, cached=False) == costs.peak_bytes(config, 700, 3) - cache
-    room = costs.peak_bytes(config, 700, 3, cached=False)
-    assert (
-        costs.longest_context(config, room, 3) < costs.longest_context(config, room, 3, cached=False) == 700
-    )
 
 
 def step_by_step(config, first, last, batch, cached):

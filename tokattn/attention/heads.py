@@ -1,5 +1,7 @@
 """The two matmuls of attention. Query heads that share a KV head are stacked, so K and V are read once."""
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tokattn.devices.matmul import batched
@@ -11,6 +13,11 @@ def stack(x: Float[Array, "B N T X"], kv_heads: int) -> Float[Array, "BK GT X"]:
 
 def by_head(x: Float[Array, "B S K X"]) -> Float[Array, "BK S X"]:
     return stack(x.swapaxes(1, 2), x.shape[2])
+
+
+def blank_like(q: Float[Array, "*B H"], size: int) -> Float[Array, "*B size"]:
+    """A buffer for a loop to overwrite. If it were zeros, XLA would make every layer's at the very start."""
+    return jnp.broadcast_to(jax.lax.stop_gradient(q[..., :1]), (*q.shape[:-1], size))
 
 
 def products(q: Float[Array, "B N T H"], k: Float[Array, "B S K H"]) -> Float[Array, "B N T S"]:

@@ -113,6 +113,14 @@ class Variant:
             total += int(step)
         return total
 
+    def scratch_bytes(self, config: ModelConfig, context: int) -> int | None:
+        """What its attention adds to its inputs, output included. A `problem` makes it needless."""
+        return None
+
+    def token_entries(self, config: ModelConfig) -> tuple[int, int]:
+        """For each token of a prompt: those that its projections write, and those of Q, K and V."""
+        return config.qkv_dim, config.qkv_dim
+
     def problem(self, config: ModelConfig, context: int) -> kernels.Problem | None:
         """What a prefill asks of a softmax kernel, if it uses one. The four methods below follow from it."""
         return None
@@ -121,18 +129,20 @@ class Variant:
         problem = self.problem(config, context)
         return kernels.choose(config.kernel, problem, chip) if problem else None
 
-    def scores_bytes(self, config: ModelConfig, context: int) -> int | None:
+    def scores_bytes(self, config: ModelConfig, context: int, chip: Chip = CPU) -> int | None:
         """The textbook figure: the scores that exist at one time, in the model's dtype."""
-        problem = self.problem(config, context)
-        return _formula_kernel(config).scores_held(problem) * config.item_bytes if problem else None
-
-    def scratch_bytes(self, config: ModelConfig, context: int) -> int | None:
-        """What attention really adds to its inputs: float32 scores, and the output."""
         if (problem := self.problem(config, context)) is None:
             return None
-        kernel = _formula_kernel(config)
-        output = context * problem.heads * problem.value_dim * config.item_bytes
-        return kernel.scores_held(problem) * kernel.score_copies * blocks.SCORE_BYTES + output
+        return _costed_kernel(config, problem, chip).scores_held(problem) * config.item_bytes
+
+    def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
+        """What attention adds to its inputs on that chip, for the whole batch: its scratch and its output."""
+        if (declared := self.scratch_bytes(config, context)) is not None:
+            return batch * declared
+        if (problem := self.problem(config, context)) is None:
+            return None
+        scratch = _costed_kernel(config, problem, chip).scratch_bytes(problem, chip)
+        return batch * (scratch + problem.output_bytes)
 
     def core(self, config: ModelConfig, batch: int, context: int) -> Core | None:
         if (problem := self.problem(config, context)) is None:
@@ -164,6 +174,6 @@ class Projected(Variant):
         return 2 * blocks.projection_weights(config)
 
 
-def _formula_kernel(config: ModelConfig) -> kernels.Kernel:
-    # Formulas see no device. Whichever kernel `auto` takes holds no more than `blockwise` does.
-    return kernels.get("blockwise" if config.kernel == "auto" else config.kernel)
+def _costed_kernel(config: ModelConfig, problem: kernels.Problem, chip: Chip) -> kernels.Kernel:
+    """One that is named has its formula even where it cannot run."""
+    return kernels.get(kernels.choose("auto", problem, chip) if config.kernel == "auto" else config.kernel)

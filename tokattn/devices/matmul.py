@@ -48,6 +48,11 @@ def project(
     return out.reshape(*x.shape[:-1], -1)
 
 
+def relu(x: Float[Array, "*B"]) -> Float[Array, "*B"]:
+    # A GPU's matmul takes the maximum as it writes. A CPU's would need a whole array of zeros for that.
+    return jnp.where(x <= 0, 0, x) if platform.current() == CPU else jax.nn.relu(x)
+
+
 def look_up(table: Float[Array, "V D"], rows: Int[Array, "*B"]) -> Float[Array, "*B D"]:
     # The barrier stops older XLA from lifting a float32 copy of a 16-bit table out of the decode loop.
     table, rows = jax.lax.optimization_barrier((table, rows))

@@ -45,7 +45,7 @@ def longest_context(point: ModelPoint, bench: Bench) -> int | None:
     options = NEVER_RUN.get(device.platform)
 
     def formula(context: int) -> int:
-        return costs.peak_bytes(config, context, point.batch, cached=point.cached) or 0
+        return costs.peak_bytes(config, context, point.batch, point.cached, point.chip) or 0
 
     @functools.cache
     def compiled(program: Callable[..., Program], context: int) -> float:
@@ -62,10 +62,8 @@ def longest_context(point: ModelPoint, bench: Bench) -> int | None:
 
     if point.mesh.devices > 1 or not formula(1):
         return None
-    if config.kernel == "splash":
-        raise Unsupported(
-            "splash lays out every block of its mask as it compiles, too slowly at such lengths"
-        )
+    if "splash" in point.axes["kernel"]:
+        raise Unsupported("the tables of splash's mask grow as the square, and may not fit at such lengths")
     longest = search(prefill, formula, device.memory_bytes)
     if longest and both(longest) > device.memory_bytes:  # decoding seldom needs more, so it is tried last
         return search(both, formula, device.memory_bytes)

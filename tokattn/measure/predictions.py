@@ -12,8 +12,8 @@ def times(batch: int, each: int | None) -> int | None:
 def attention_columns(point: ModelPoint) -> Row:
     config, context, variant = point.config, point.context, point.variant
     return {
-        "scores": Size("predicted", times(point.batch, variant.scores_bytes(config, context))),
-        "attention": Size("predicted", times(point.batch, variant.scratch_bytes(config, context))),
+        "scores": Size("predicted", times(point.batch, variant.scores_bytes(config, context, point.chip))),
+        "attention": Size("predicted", variant.attention_bytes(config, context, point.batch, point.chip)),
         "attention_flops": times(point.batch, variant.flops(config, 0, context)),
     }
 
@@ -27,7 +27,7 @@ def model_columns(point: ModelPoint) -> Row:
         "params": costs.params(config),
         "weights_bytes": costs.weight_bytes(config),
         "kv": Size("predicted", costs.kv_bytes(config, context, batch) if cached else 0),
-        "peak": Size("predicted", costs.peak_bytes(config, context, batch, cached=cached)),
+        "peak": Size("predicted", costs.peak_bytes(config, context, batch, cached, point.chip)),
         "prefill_flops": prefill and prefill.total,
         "prefill_attention_flops": prefill and prefill.attention,
         "prefill_traffic_bytes": costs.forward_bytes(config, 0, context, batch, cached=cached),

@@ -65,7 +65,8 @@ def first_token(
     config, length = point.config, request.length
     require_positions(config, length)
     # The cache's blocks, their copy while it is being put together, and what the second request adds.
-    bench.require_room((costs.peak_bytes(config, length) or 0) + 3 * (costs.kv_bytes(config, length) or 0))
+    peak = costs.peak_bytes(config, length, chip=point.chip) or 0
+    bench.require_room(peak + 3 * (costs.kv_bytes(config, length) or 0))
     model, (first, second), now = stages.weights(point, bench), _prompts(point, request), [0.0]
     primed = PrefixCache(bench.device.memory_bytes, **asdict(settings), clock=lambda: now[0])
     for seconds in request.earlier_s:

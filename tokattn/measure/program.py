@@ -28,12 +28,12 @@ def _placement(device: Device) -> dict[str, Any]:
     return {"in_shardings": sharding, "out_shardings": sharding}
 
 
-def _bytes_at_peak(compiled: jax.stages.Compiled) -> tuple[int, int, int]:
-    """Its arguments, the outputs that are not written over one of them, and its scratch."""
+def _sizes(compiled: jax.stages.Compiled) -> tuple[int, int, int]:
+    """The bytes of its arguments, those that it adds to them, and those of them that it updates in place."""
     sizes = compiled.memory_analysis()
     assert sizes is not None
-    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sizes.argument_size_in_bytes, outputs, sizes.temp_size_in_bytes
+    added = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes, added, sizes.alias_size_in_bytes
 
 
 def _compile(
@@ -49,7 +49,8 @@ def _compile(
             raise
         # The autotuner runs matmuls on full-size buffers, and does not always say that it lacked the room.
         untuned = lowered.compile(options | UNTUNED)
-        if not is_out_of_memory(error) and sum(_bytes_at_peak(untuned)) <= device.memory_bytes:
+        arguments, added, _ = _sizes(untuned)
+        if not is_out_of_memory(error) and arguments + added <= device.memory_bytes:
             raise
         return untuned, False
 
@@ -80,8 +81,7 @@ class Program:
         options = (target.CUDNN_OPTIONS if device.target else {}) | (options or {})
         self._compiled, self._is_tuned = _compile(lowered, device, options)
         self.compile_s = time.perf_counter() - start
-        arguments, outputs, self.scratch_bytes = _bytes_at_peak(self._compiled)
-        self.added_bytes = outputs + self.scratch_bytes
+        arguments, self.added_bytes, self.aliased_bytes = _sizes(self._compiled)
         self.peak_bytes = arguments + self.added_bytes
 
     @property

@@ -15,7 +15,7 @@ from tokattn.attention import mesh
 from tokattn.attention.dense import Dense
 from tokattn.attention.positions import Span, sinusoidal
 from tokattn.attention.variant import Variant
-from tokattn.devices.matmul import look_up, project
+from tokattn.devices.matmul import look_up, project, relu
 from tokattn.errors import Unsupported, UserError, require_count
 from tokattn.model.inspection import pinned
 from tokattn.model.sharding import place_cache
@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "geglu": jax.nn.gelu,
     "gelu": jax.nn.gelu,
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
-    "relu": jax.nn.relu,
+    "relu": relu,
 }
 
 

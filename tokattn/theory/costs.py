@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokattn.errors import require_count
-from tokattn.theory import mlps
-from tokattn.theory.blocks import SCORE_BYTES
+from tokattn.theory import activations, mlps
+from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import AttentionCosts, ModelConfig
 
 MAX_CONTEXT = 2**24  # float32 angles cannot tell later positions apart
@@ -126,18 +126,16 @@ def forward_bytes(
     return weights + batch * cache - unread * config.item_bytes
 
 
-def peak_bytes(config: ModelConfig, context: int, batch: int = 1, cached: bool = True) -> int | None:
-    """Memory at the height of a prefill: weights, any cache, and the hungrier half of one layer."""
+def peak_bytes(
+    config: ModelConfig, context: int, batch: int = 1, cached: bool = True, chip: Chip = CPU
+) -> int | None:
+    """Memory at the height of a prefill: weights, any cache, and what a layer holds as it works."""
     weights = weight_bytes(config)
     cache = kv_bytes(config, context, batch) if cached else 0
-    scratch = [variant.scratch_bytes(config, context) for variant in set(config.attention)]
-    if weights is None or cache is None or None in scratch:
+    working = activations.prefill_bytes(config, context, batch, cached, chip)
+    if weights is None or cache is None or working is None:
         return None
-    item = config.item_bytes
-    stream = 2 * config.d_model * item  # the residual and its normed copy
-    attention = context * (stream + config.qkv_dim * item) + max(filter(None, scratch), default=0)
-    mlp = context * (stream + mlps.widest(config) * (config.mlp_inputs * SCORE_BYTES + item))
-    return weights + cache + batch * (max(attention, mlp) + config.vocab_size * SCORE_BYTES)
+    return weights + cache + working
 
 
 def largest(holds: Callable[[int], bool], limit: int = MAX_CONTEXT) -> int:
@@ -149,18 +147,16 @@ def largest(holds: Callable[[int], bool], limit: int = MAX_CONTEXT) -> int:
     return low
 
 
-def longest_context(
-    config: ModelConfig, memory_bytes: float, batch: int = 1, cached: bool = True
-) -> int | None:
+def longest_context(config: ModelConfig, memory_bytes: float, batch: int = 1, chip: Chip = CPU) -> int | None:
     """The longest prompt whose prefill fits in that much memory, whatever the model's own limit."""
-    if peak_bytes(config, 1, batch, cached) is None:
+    if peak_bytes(config, 1, batch, chip=chip) is None:
         return None
-    return largest(lambda context: (peak_bytes(config, context, batch, cached) or 0) <= memory_bytes)
+    return largest(lambda context: (peak_bytes(config, context, batch, chip=chip) or 0) <= memory_bytes)
 
 
-def largest_batch(config: ModelConfig, memory_bytes: float, context: int) -> int | None:
+def largest_batch(config: ModelConfig, memory_bytes: float, context: int, chip: Chip = CPU) -> int | None:
     """The most prompts of that length that can be prefilled together in that much memory."""
-    return _sequences(memory_bytes, weight_bytes(config), peak_bytes(config, context))
+    return _sequences(memory_bytes, weight_bytes(config), peak_bytes(config, context, chip=chip))
 
 
 def largest_decode_batch(config: ModelConfig, memory_bytes: float, context: int) -> int | None:

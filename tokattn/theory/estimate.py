@@ -50,7 +50,10 @@ class Estimate:
         if max(context, batch) > costs.MAX_CONTEXT:
             raise UserError(f"context and batch may each be at most {costs.MAX_CONTEXT:,}")
         context, batch = int(context), int(batch)  # NumPy's integers would overflow
-        memory, peak = int(hardware.memory_bytes), costs.peak_bytes(config, context, batch)
+        memory, peak = (
+            int(hardware.memory_bytes),
+            costs.peak_bytes(config, context, batch, chip=hardware.chip),
+        )
         prefill_flops, prefill_traffic = _work(config, 0, context, batch)
         decode_flops, decode_traffic = _work(config, context - 1, context, batch)
         prefill_s, prefill_bound = hardware.roofline(prefill_flops, prefill_traffic, config.dtype)
@@ -78,8 +81,8 @@ class Estimate:
             device_memory_bytes=memory,
             jax_memory_bytes=hardware.jax_memory_bytes,
             fits=None if peak is None else peak <= memory,
-            longest_context_tokens=costs.longest_context(config, memory, batch),
-            largest_batch=costs.largest_batch(config, memory, context),
+            longest_context_tokens=costs.longest_context(config, memory, batch, hardware.chip),
+            largest_batch=costs.largest_batch(config, memory, context, hardware.chip),
             largest_decode_batch=costs.largest_decode_batch(config, memory, context),
             model_limit_tokens=config.max_context,
             past_model_limit=context > (config.max_context or context),

@@ -14,6 +14,7 @@ from tokattn.attention.mask import Mask, View
 from tokattn.devices import platform
 from tokattn.errors import Unsupported, require_choice
 from tokattn.theory.chip import Chip
+from tokattn.theory.config import ITEM_BYTES
 
 DECODE_KERNEL = "naive"  # one query has one row of scores: there is nothing to block or fuse
 
@@ -33,6 +34,19 @@ class Problem:
     biased: bool = False
     aligned: bool = True
 
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def input_bytes(self) -> int:
+        keys_and_values = self.keys * self.kv_heads * (self.key_dim + self.value_dim)
+        return (self.queries * self.heads * self.key_dim + keys_and_values) * self.item_bytes
+
+    @property
+    def output_bytes(self) -> int:
+        return self.queries * self.heads * self.value_dim * self.item_bytes
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -41,7 +55,7 @@ class Kernel:
         Float[Array, "B T N V"],
     ]
     scores_held: Callable[[Problem], int]  # scores in main memory at one time
-    score_copies: int = 2  # float32 buffers of that size: the scores, and their softmax
+    scratch_bytes: Callable[[Problem, Chip], int]  # all that it holds beside its inputs and its output
     refusal: Callable[[Problem, Chip], str | None] = lambda problem, chip: None
     preferred_on: str | None = None  # the platform on which `auto` tries it first
 

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from tokattn.attention.heads import mix, products, stack
-from tokattn.attention.kernels import Kernel, Problem
+from tokattn.attention.heads import blank_like, mix, products, stack
+from tokattn.attention.kernels import Kernel, Problem, naive
 from tokattn.attention.mask import EMPTY, HIDDEN, Mask, View
+from tokattn.theory.blocks import SCORE_BYTES
+from tokattn.theory.chip import AMPERE, CPU, Chip
 
 Carry = TypeVar("Carry")
 Arrays = tuple[Array, ...]
@@ -138,10 +140,7 @@ def forward(
         parts = (out / total, peak + jnp.log(total))
         return tuple(rows.put(whole, part.swapaxes(1, 2)) for whole, part in zip(results, parts, strict=True))
 
-    blank: Arrays = (
-        jnp.zeros((*q.shape[:3], v.shape[-1]), q.dtype),
-        jnp.zeros((*q.shape[:3], 1), jnp.float32),
-    )
+    blank: Arrays = (blank_like(q, v.shape[-1]), blank_like(q, 1).astype(jnp.float32))
     out, log_total = over_queries(view, row_of_blocks, blank)
     return (out, log_total), (q, k, v, view, out, log_total)
 
@@ -194,5 +193,15 @@ def one_block(problem: Problem) -> int:
     return problem.heads * rows * columns
 
 
+def scratch_bytes(problem: Problem, chip: Chip) -> int:
+    rows, columns = block_sizes(problem.queries, problem.keys, problem.mask)
+    in_place = problem.dtype == "float32" and chip.is_at_least(AMPERE)  # the softmax, over its scores
+    scores = one_block(problem) * (SCORE_BYTES if in_place else naive.score_bytes(problem, chip))
+    running_sums = problem.heads * (rows * problem.value_dim + problem.queries) * SCORE_BYTES
+    # A block of Q, and one of K or V, with the heads first. An accelerator also turns all three round whole.
+    blocks = problem.heads * rows * problem.key_dim + problem.kv_heads * columns * problem.value_dim
+    return scores + running_sums + blocks * problem.item_bytes + (0 if chip == CPU else problem.input_bytes)
+
+
 with_log_total.defvjp(forward, backward)
-KERNEL = Kernel(attend, one_block)
+KERNEL = Kernel(attend, one_block, scratch_bytes)

@@ -59,4 +59,10 @@ def refusal(problem: Problem, chip: Chip) -> str | None:
     return None
 
 
-KERNEL = Kernel(attend, scores_held=lambda problem: 0, refusal=refusal, preferred_on="gpu")
+KERNEL = Kernel(
+    attend,
+    scores_held=lambda problem: 0,
+    scratch_bytes=lambda problem, chip: 0,
+    refusal=refusal,
+    preferred_on="gpu",
+)

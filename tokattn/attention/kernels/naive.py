@@ -6,6 +6,8 @@ from jaxtyping import Array, Float
 from tokattn.attention.heads import mix, products
 from tokattn.attention.kernels import Kernel, Problem
 from tokattn.attention.mask import View
+from tokattn.theory.blocks import SCORE_BYTES
+from tokattn.theory.chip import CPU, Chip
 
 
 def attend(
@@ -20,4 +22,13 @@ def all_scores(problem: Problem) -> int:
     return problem.heads * problem.queries * problem.keys
 
 
-KERNEL = Kernel(attend, all_scores)
+def score_bytes(problem: Problem, chip: Chip) -> int:
+    """For each score: itself in float32, and its softmax, which only an accelerator narrows as it writes."""
+    return SCORE_BYTES + (SCORE_BYTES if chip == CPU else problem.item_bytes)
+
+
+def scratch_bytes(problem: Problem, chip: Chip) -> int:
+    return all_scores(problem) * score_bytes(problem, chip)
+
+
+KERNEL = Kernel(attend, all_scores, scratch_bytes)

@@ -142,4 +142,11 @@ def refusal(problem: Problem, chip: Chip) -> str | None:
     return "runs only whole prompts, without ALiBi" if problem.biased or not problem.aligned else None
 
 
-KERNEL = Kernel(attend, scores_held=lambda problem: 0, refusal=refusal, preferred_on="tpu")
+def scratch_bytes(problem: Problem, chip: Chip) -> int:
+    """Its inputs and its output once more, with the heads first."""
+    return problem.input_bytes + problem.output_bytes
+
+
+KERNEL = Kernel(
+    attend, scores_held=lambda problem: 0, scratch_bytes=scratch_bytes, refusal=refusal, preferred_on="tpu"
+)

@@ -3,10 +3,10 @@
 import jax
 from jaxtyping import Array, Float
 
-from tokattn.attention.kernels import Kernel, Problem
-from tokattn.attention.kernels.naive import all_scores
+from tokattn.attention.kernels import Kernel, Problem, naive
 from tokattn.attention.mask import View
-from tokattn.theory.chip import Chip
+from tokattn.theory.blocks import SCORE_BYTES
+from tokattn.theory.chip import CPU, Chip
 
 
 def attend(
@@ -34,4 +34,11 @@ def refusal(problem: Problem, chip: Chip) -> str | None:
     return None if problem.key_dim == problem.value_dim else "needs values of the same size as keys"
 
 
-KERNEL = Kernel(attend, all_scores, refusal=refusal)
+def scratch_bytes(problem: Problem, chip: Chip) -> int:
+    each = naive.score_bytes(problem, chip)
+    if chip == CPU and problem.dtype == "float32" and problem.kv_heads < problem.heads:
+        each += SCORE_BYTES  # a transposed copy, which puts the groups first
+    return naive.all_scores(problem) * each
+
+
+KERNEL = Kernel(attend, naive.all_scores, scratch_bytes, refusal=refusal)

@@ -65,6 +65,11 @@ class Latent(Variant):
         # The first step stands apart because a sequence's first token is a prompt, which has its own formula.
         return step(contexts[0]) + blocks.quadratic_sum(step, contexts[1:])
 
+    def token_entries(self, config: ModelConfig) -> tuple[int, int]:
+        key_dim, value_dim = self.head_sizes(config)
+        queries = config.heads * (key_dim + self.rope_dim)  # and as many for keys
+        return queries + self.kv_rank + self.rope_dim, 2 * queries + config.heads * value_dim
+
     def problem(self, config: ModelConfig, context: int) -> Problem:
         key_dim, value_dim = self.head_sizes(config)
         sizes = (config.heads, config.heads, key_dim + self.rope_dim, value_dim)

@@ -4,6 +4,8 @@ A prompt runs in chunks: pairwise within a chunk, and through the state from one
 the numerator only, as in RoFormer, so that the denominator stays positive.
 """
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tokattn.attention import chunks
 from tokattn.attention.positions import Span, rotate
 from tokattn.attention.variant import Core, Mixer, Projected
 from tokattn.errors import Unsupported, require_count
 from tokattn.theory import blocks
+from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -48,8 +52,8 @@ class Linear(Projected):
         return "float32"
 
     def flops(self, config: ModelConfig, start: int, stop: int) -> int:
-        size, (chunks, rest) = config.head_dim, divmod(stop - start, self.chunk)
-        pairs = chunks * blocks.causal_pairs(0, self.chunk) + blocks.causal_pairs(0, rest)
+        size, (whole, rest) = config.head_dim, divmod(stop - start, self.chunk)
+        pairs = whole * blocks.causal_pairs(0, self.chunk) + blocks.causal_pairs(0, rest)
         through_state = (stop - start) * 2 * (config.heads + config.kv_heads) * size * size
         return through_state + pairs * blocks.pair_flops(config.heads, size, size)
 
@@ -60,9 +64,13 @@ class Linear(Projected):
         lines = (contexts[offset :: self.chunk] for offset in range(min(self.chunk, len(contexts))))
         return sum(blocks.quadratic_sum(lambda length: self.flops(config, 0, length), line) for line in lines)
 
-    def scratch_bytes(self, config: ModelConfig, context: int) -> int:
-        one_chunk = 2 * min(context, self.chunk) ** 2 * blocks.SCORE_BYTES
-        return config.heads * (one_chunk + context * config.head_dim * config.item_bytes)
+    def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
+        chunk = min(context, self.chunk)
+        vectors = 1 if chip == CPU else 5  # that a token holds in float32, beside its two rows of scores
+        one_chunk = config.heads * chunk * (2 * chunk + vectors * config.head_dim) * blocks.SCORE_BYTES
+        inputs = context * config.qkv_dim * config.item_bytes
+        output = context * config.heads * config.head_dim * config.item_bytes
+        return batch * (one_chunk + output + chunks.copied_bytes(inputs, output, context, chunk, batch, chip))
 
     def core(self, config: ModelConfig, batch: int, context: int) -> Core:
         def attend(q: Array, k: Array, v: Array) -> Array:
@@ -78,6 +86,24 @@ def empty_state(config: ModelConfig, batch: int) -> State:
     return jnp.zeros((*shape, config.head_dim), jnp.float32), jnp.zeros(shape, jnp.float32)
 
 
+def mix_chunk(
+    state: State, inputs: Sequence[Array], config: ModelConfig
+) -> tuple[State, Float[Array, "B T N H"]]:
+    q, k, v, positions, real = inputs
+    memory, total = state
+    queries, keys = (jax.nn.elu(x.astype(jnp.float32)) + 1 for x in (q, k))
+    keys = keys * real[..., None, None]  # padding must leave no trace in the state
+    grouped = (*k.shape[:3], -1, k.shape[3])
+    turned_q = rotate(queries, positions, config).reshape(grouped)
+    turned_k = rotate(keys, positions, config)
+    within = jnp.tril(jnp.einsum("btkgh,bskh->bkgts", turned_q, turned_k))
+    out = jnp.einsum("bkgts,bskv->btkgv", within, v) + jnp.einsum("btkgh,bkhv->btkgv", turned_q, memory)
+    totals = total[:, None] + keys.cumsum(1)
+    out /= (queries.reshape(grouped) * totals[:, :, :, None]).sum(-1, keepdims=True) + 1e-6
+    memory += jnp.einsum("bskh,bskv->bkhv", turned_k, v)
+    return (memory, totals[:, -1]), out.reshape(q.shape).astype(q.dtype)
+
+
 def mix(
     q: Float[Array, "B T N H"],
     k: Float[Array, "B T K H"],
@@ -87,29 +113,6 @@ def mix(
     chunk: int,
     config: ModelConfig,
 ) -> tuple[Float[Array, "B T N H"], State]:
-    batch, length, kv_heads, size = k.shape
-    chunk = min(chunk, length)
-
-    def chunks(x: Array) -> Array:
-        padded = jnp.pad(x, [(0, 0), (0, -length % chunk)] + [(0, 0)] * (x.ndim - 2))
-        return padded.reshape(len(x), -1, chunk, *x.shape[2:]).swapaxes(0, 1)
-
-    def step(state: State, part: tuple[Array, ...]) -> tuple[State, Array]:
-        (memory, total), (queries, keys, values, positions, real) = state, part
-        queries, keys = (jax.nn.elu(x.astype(jnp.float32)) + 1 for x in (queries, keys))
-        keys = keys * real[..., None, None]  # padding must leave no trace in the state
-        grouped = (batch, chunk, kv_heads, -1, size)
-        turned_q, turned_k = (
-            rotate(queries, positions, config).reshape(grouped),
-            rotate(keys, positions, config),
-        )
-        within = jnp.tril(jnp.einsum("btkgh,bskh->bkgts", turned_q, turned_k))
-        out = jnp.einsum("bkgts,bskv->btkgv", within, values) + jnp.einsum(
-            "btkgh,bkhv->btkgv", turned_q, memory
-        )
-        totals = total[:, None] + keys.cumsum(1)
-        out /= (queries.reshape(grouped) * totals[:, :, :, None]).sum(-1, keepdims=True) + 1e-6
-        return (memory + jnp.einsum("bskh,bskv->bkhv", turned_k, values), totals[:, -1]), out.astype(q.dtype)
-
-    state, out = jax.lax.scan(step, state, tuple(map(chunks, (q, k, v, span.positions, span.real))))
-    return out.swapaxes(0, 1).reshape(batch, -1, *q.shape[2:])[:, :length], state
+    step = functools.partial(mix_chunk, config=config)
+    state, out = chunks.over_chunks(step, state, (q, k, v, span.positions, span.real), chunk)
+    return out, state

@@ -1,0 +1,50 @@
+"""What a layer holds as it works through a prompt: the most of any of its stages, as XLA lays them out."""
+
+from tokattn.theory import mlps
+from tokattn.theory.blocks import SCORE_BYTES
+from tokattn.theory.chip import CPU, Chip
+from tokattn.theory.config import AttentionCosts, ModelConfig
+
+FUSED_ACTIVATIONS = ("gelu", "relu")  # an accelerator applies these as the matmul writes
+
+
+def mlp_token_bytes(config: ModelConfig, chip: Chip) -> int:
+    """The first matmul's result, and its activation."""
+    hidden, item = mlps.widest(config), config.item_bytes
+    if chip != CPU and config.mlp in FUSED_ACTIVATIONS:
+        return (config.d_model + hidden) * item  # then its input and its result are the most
+    first = SCORE_BYTES if chip == CPU and config.mlp_bias else item  # a bias is added before narrowing
+    return hidden * (config.mlp_inputs * first + item)
+
+
+def attention_bytes(
+    config: ModelConfig, variant: AttentionCosts, context: int, batch: int, cached: bool, chip: Chip
+) -> int | None:
+    """The larger of two stages: splitting the projections into Q, K and V, and attending."""
+    if (added := variant.attention_bytes(config, context, batch, chip)) is None:
+        return None
+    each_entry = batch * context * config.item_bytes
+    projected, inputs = (each_entry * entries for entries in variant.token_entries(config))
+    output = each_entry * config.heads * config.head_dim
+    keys_and_values = 2 * each_entry * config.kv_heads * config.head_dim
+    is_in_cache = cached and batch * (variant.cache_bytes(config, context) or 0) == keys_and_values
+    counted_already = keys_and_values if is_in_cache else 0
+    if chip != CPU:  # a kernel's own copies of Q, K and V take the place of the first ones
+        return max(projected + inputs, added, inputs + output) - counted_already
+    has_two_buffers = (config.kernel, config.dtype, config.kv_heads) == ("xla", "float32", config.heads)
+    if has_two_buffers and config.layers > 1:
+        added += added // 2  # several layers' pairs of score buffers are packed into three places, not two
+    return max(projected + inputs + output, inputs + added) - counted_already
+
+
+def prefill_bytes(config: ModelConfig, context: int, batch: int, cached: bool, chip: Chip) -> int | None:
+    """Beside the weights and the cache. None if a variant does not say what its attention holds."""
+    tokens = batch * context
+    stages = [tokens * mlp_token_bytes(config, chip)]
+    for variant in set(config.attention):
+        if (held := attention_bytes(config, variant, context, batch, cached, chip)) is None:
+            return None
+        stages.append(held)
+    residual = tokens * config.d_model * config.item_bytes
+    angles = context * config.head_dim if config.position == "rope" else 0  # their sines and cosines
+    return residual + max(stages) + (angles + batch * config.vocab_size) * SCORE_BYTES
