@@ -38,7 +38,8 @@ def race(contenders: dict[str, Callable[[], Any]], rounds: int) -> Results:
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(2 + rounds):
         for name, call in contenders.items():
-            time.sleep(0.2)  # the last contender's threads spin for a while before they sleep
+            if TORCH_DEVICE == "cpu":  # a GPU would only lower its clock
+                time.sleep(0.2)  # the last contender's threads spin for a while before they sleep
             start = time.perf_counter()
             jax.block_until_ready(call())
             if TORCH_DEVICE == "cuda":
@@ -167,6 +168,10 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
+    if jax.default_backend() == "tpu":
+        parser.error("PyTorch would run on the CPU and JAX on the TPU, so their times cannot be compared")
+    if TORCH_DEVICE == "cuda" and not torch.cuda.is_available():
+        parser.error("JAX sees a GPU and PyTorch does not: install a PyTorch that is built for CUDA")
     torch.set_grad_enabled(False)
     results = globals()[options.benchmark](options)
     print(f"{describe().kind}; JAX {jax.__version__}, PyTorch {torch.__version__}; {options.dtype}")

@@ -33,10 +33,10 @@ def record(run: str, scratch: Path) -> None:
     keep(run, scratch, time.perf_counter() - start)
 
 
-def keep(run: str, scratch: Path, seconds: float) -> None:
+def keep(run: str, scratch: Path, seconds: float, recorded: Path = RECORDED) -> None:
     results = tokattn.read_results(scratch)
     name, machine = results.description["experiment"], results.description["environment"]
-    folder = RECORDED / machine.get("platform", "cpu") / name
+    folder = recorded / machine.get("platform", "cpu") / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     table = results.table.filter(regex="^(?!.*_(samples|rounds)_s$)").dropna(axis=1, how="all")
