@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, Self
 
 from tokattn.errors import UserError, require_choice, require_count
+from tokattn.theory.chip import AMPERE, Chip
 from tokattn.theory.config import ITEM_BYTES
 
 
@@ -81,6 +82,13 @@ class Hardware:
         if self.jax_memory_share is None:
             return None
         return round(self.jax_memory_share * self.memory_bytes)
+
+    @property
+    def chip(self) -> Chip:
+        """Without a `gpu` block or a TPU's name, it is taken for a GPU that has a fused kernel."""
+        if self.gpu:
+            return Chip("gpu", self.gpu.capability)
+        return Chip("tpu") if "TPU" in self.name.upper() else Chip("gpu", AMPERE)
 
     @property
     def usual_dtype(self) -> str:
