@@ -46,13 +46,14 @@ GRACE_S = 8  # between asking a step to stop and killing it
 KEPT_CHARACTERS = 20_000  # of a step's output
 SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 PROBE = """
-import json, jax, flax.nnx, tokattn.runner.command_line
-device = jax.devices()[0]
+import json, flax.nnx, tokattn.runner.command_line
+from tokattn.devices.local import describe
+device = describe()
 print(json.dumps({
     "platform": device.platform,
-    "kind": device.device_kind,
-    "capability": getattr(device, "compute_capability", None),
-    "memory_bytes": (device.memory_stats() or {}).get("bytes_limit"),
+    "kind": device.kind,
+    "half_dtype": device.chip.half_dtype,
+    "memory_bytes": device.memory_bytes,
 }))
 """
 Json = dict[str, Any]
@@ -123,11 +124,6 @@ def find_device(rehearsal: bool) -> Json:
     return device
 
 
-def peers_dtype(device: Json) -> str:
-    """A GPU from before Ampere, such as a T4, only emulates bfloat16."""
-    return "float16" if re.fullmatch(r"[1-7]\.\d", device["capability"] or "") else "bfloat16"
-
-
 def experiment(run: str, folder: Path) -> list[str]:
     return ["-m", "tokattn.run", *f"+experiment={run}".split(), f"hydra.run.dir={folder}"]
 
@@ -140,7 +136,7 @@ def check_steps(device: Json, scratch: Path, rehearsal: bool) -> dict[str, Step]
     small, large = ("tiny", "tiny") if rehearsal else ("llama-3.2-1b", "llama-3.1-8b")
     short, middle, long, longest = (16, 32, 64, 128) if rehearsal else (512, 8192, 32768, 131072)
     # jax.nn holds every score, which for 16 heads at 16,384 tokens can take 34 GB.
-    roomy = (device["memory_bytes"] or 0) > 40e9
+    roomy = device["memory_bytes"] > 40e9
     attention_tokens = 2 * middle if roomy else middle
     workers = "0" if device["platform"] == "tpu" else "auto"  # only one process may hold a TPU
     tests = ["-m", "pytest", "-q", "--tb=short", "-n", workers, "--maxprocesses=8", *TESTS]
@@ -148,7 +144,7 @@ def check_steps(device: Json, scratch: Path, rehearsal: bool) -> dict[str, Step]
         tests += ["-k", "bfloat16"]
 
     def peers(name: str, *arguments: str) -> Step:
-        shared = [f"--dtype={peers_dtype(device)}", f"--json={scratch / name}"]
+        shared = [f"--dtype={device['half_dtype']}", f"--json={scratch / name}"]
         # On a busy CPU, PyTorch's threads spend minutes waiting for each other.
         threads = {"OMP_NUM_THREADS": "1"} if rehearsal else {}
         return Step(["scripts/benchmark_peers.py", name, *shared, *arguments], threads)

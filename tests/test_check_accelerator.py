@@ -56,6 +56,8 @@ def test_a_wheel_may_not_displace_the_hosts_numpy(tmp_path):
         script.install(tmp_path, tmp_path / "site")
 
 
-def test_peers_get_float16_only_before_ampere():
-    dtypes = [script.peers_dtype({"capability": capability}) for capability in ("7.5", "8.0", "10.0", None)]
-    assert dtypes == ["float16", "bfloat16", "bfloat16", "bfloat16"]
+def test_a_t4s_peers_get_its_dtype_and_a_length_that_it_can_hold(tmp_path):
+    t4 = {"platform": "gpu", "half_dtype": "float16", "memory_bytes": 11.7e9}
+    steps = script.check_steps(t4, tmp_path, rehearsal=False)
+    assert {"--dtype=float16", "--tokens=8192"} <= set(steps["attention"].arguments)
+    assert "--dtype=float16" in steps["engine"].arguments
