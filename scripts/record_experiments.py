@@ -33,11 +33,11 @@ def record(run: str, scratch: Path) -> None:
     keep(run, scratch, time.perf_counter() - start)
 
 
-def keep(run: str, scratch: Path, seconds: float) -> None:
+def keep(run: str, scratch: Path, seconds: float, recorded: Path = RECORDED) -> None:
     results = tokattn.read_results(scratch)
     name, machine = results.description["experiment"], results.description["environment"]
     target = results.description["settings"].get("target")
-    folder = RECORDED / (f"{target}-compiled" if target else machine.get("platform", "cpu")) / name
+    folder = recorded / (f"{target}-compiled" if target else machine.get("platform", "cpu")) / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     table = results.table.filter(regex="^(?!.*_(samples|rounds)_s$)").dropna(axis=1, how="all")
