@@ -2,16 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: run test test-slow lint record
+.PHONY: run test test-slow test-colab lint record
 
 run: $(VENV)/installed
 	$(VENV)/bin/python -m tokattn.run $(if $(findstring experiment=,$(ARGS)),,+experiment=context_sweep) $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 -m "not slow and not colab" $(ARGS)
 
 test-slow: $(VENV)/installed-dev
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 -m slow $(ARGS)
+
+test-colab: $(VENV)/installed-dev
+	$(VENV)/bin/python -m pytest -m colab tests/experiments/test_notebook.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
