@@ -29,12 +29,12 @@ def attention_bytes(
     keys_and_values = 2 * each_entry * config.kv_heads * config.head_dim
     is_in_cache = cached and batch * (variant.cache_bytes(config, context) or 0) == keys_and_values
     counted_already = keys_and_values if is_in_cache else 0
-    if chip != CPU:  # a kernel's own copies of Q, K and V take the place of the first ones
-        return max(projected + inputs, added, inputs + output) - counted_already
     has_two_buffers = (config.kernel, config.dtype, config.kv_heads) == ("xla", "float32", config.heads)
-    if has_two_buffers and config.layers > 1:
+    if chip == CPU and has_two_buffers and config.layers > 1:
         added += added // 2  # several layers' pairs of score buffers are packed into three places, not two
-    return max(projected + inputs + output, inputs + added) - counted_already
+    splitting = projected + inputs + (output if chip == CPU else 0)  # a CPU makes the output's buffer early
+    attending = max(added, inputs + output)  # a kernel's own copies of Q, K and V take the place of these
+    return max(splitting, attending) - counted_already
 
 
 def prefill_bytes(config: ModelConfig, context: int, batch: int, cached: bool, chip: Chip) -> int | None:

@@ -67,8 +67,8 @@ class Latent(Variant):
 
     def token_entries(self, config: ModelConfig) -> tuple[int, int]:
         key_dim, value_dim = self.head_sizes(config)
-        queries = config.heads * (key_dim + self.rope_dim)  # and as many for keys
-        return queries + self.kv_rank + self.rope_dim, 2 * queries + config.heads * value_dim
+        projected = config.heads * key_dim + self.kv_rank + self.rope_dim
+        return projected, config.heads * (2 * (key_dim + self.rope_dim) + value_dim)
 
     def problem(self, config: ModelConfig, context: int) -> Problem:
         key_dim, value_dim = self.head_sizes(config)
