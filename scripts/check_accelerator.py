@@ -240,6 +240,7 @@ def with_defaults(run: str, rehearsal: bool) -> str:
     defaults = {}
     if name == "context_sweep":
         defaults["sweep.context"] = listed(*(2**power for power in range(10, 18)))
+        defaults["sweep.kernel"] = "[naive,blockwise,auto]"
     if rehearsal:
         defaults = {"model": "micro", "sweep.context": listed(16, 32)}
         if name != "memory_table":  # which times nothing

@@ -1,6 +1,6 @@
 """Reruns experiments, and keeps a small record of each under experiments/recorded.
 
-python scripts/record_experiments.py ["NAME [overrides]" ...]
+python scripts/record_experiments.py [h100 | "NAME [overrides]" ...]
 """
 
 import shutil
@@ -24,6 +24,12 @@ NAMES = [
     "estimate",
 ]
 NAMES += ["variants", "train", "quality", "context_quality", "prefix_cache", "bill", "claims corpus=ntrex"]
+# These need the extra `target`, so they are recorded only if they are named, or as `h100`.
+H100 = [
+    "context_sweep target=h100 sweep.kernel=[naive,blockwise,auto]",
+    "memory_table target=h100 sweep.kernel=[naive,xla,blockwise,auto]",
+    "variants target=h100",
+]
 
 
 def record(run: str, scratch: Path) -> None:
@@ -68,6 +74,6 @@ def keep(run: str, scratch: Path, seconds: float, recorded: Path = RECORDED) -> 
 
 
 if __name__ == "__main__":
-    for run in sys.argv[1:] or NAMES:
+    for run in H100 if sys.argv[1:] == ["h100"] else sys.argv[1:] or NAMES:
         with tempfile.TemporaryDirectory() as scratch:
             record(run, Path(scratch))

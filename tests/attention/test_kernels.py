@@ -13,12 +13,12 @@ from tokattn.attention.mask import Keep, Mask, View
 from tokattn.attention.variants.block_sparse import block_sparse
 from tokattn.attention.variants.sinks import sinks
 from tokattn.attention.variants.sliding import sliding
+from tokattn.devices import platform
+from tokattn.measure import kernel_check
+from tokattn.model.source import find
 from tokattn.theory.chip import CPU, Chip
 
 PORTABLE = ["naive", "blockwise", "xla"]
-ON_THIS_DEVICE = [
-    name for name in kernels.names() if kernels.get(name).preferred_on in (None, jax.default_backend())
-]
 # Each with its rule written out again, apart from the variant.
 MASKS = {
     "full": (None, lambda q, k: True),
@@ -71,14 +71,20 @@ def test_matches_float64(kernel, mask, queries, keys):
     )
 
 
-@pytest.mark.parametrize("kernel", ON_THIS_DEVICE)
+@pytest.mark.parametrize("kernel", [*PORTABLE, "auto"])
 @pytest.mark.parametrize("mask", ["full", "sliding"])
-def test_bfloat16_matches_float64(kernel, mask):
+def test_16_bits_match_float64(kernel, mask):
     variant, rule = MASKS[mask]
-    q, k, v = inputs(301, 301, "bfloat16", size=64)
+    q, k, v = inputs(301, 301, platform.attached().half_dtype, size=64)
     out = tokattn.attend(q, k, v, kernel, attention=variant)
-    assert out.dtype == jnp.bfloat16
+    assert out.dtype == q.dtype
     np.testing.assert_allclose(np.asarray(out, float), reference(q, k, v, rule), atol=0.08)
+
+
+@pytest.mark.parametrize("settings", [{"head_dim": 256}, {"attention": "latent"}, {"attention": "sliding"}])
+def test_what_auto_takes_here_has_naives_gradients_at_an_odd_length(settings):
+    config = find("tiny", dtype=platform.attached().half_dtype, kv_heads=2, **settings).config
+    kernel_check.agrees(config, gradients=True)  # it raises if they differ
 
 
 @pytest.mark.parametrize("kernel", PORTABLE)

@@ -45,7 +45,7 @@ def _compile(
     except jax.errors.JaxRuntimeError as error:
         if device.platform == "tpu" and is_out_of_memory(error) and "hbm" in str(error).lower():
             raise Failure("skipped", f"too large to compile for this TPU: {first_line(error)}") from error
-        if device.platform != "gpu" or device.target or UNTUNED.items() <= options.items():
+        if device.platform != "gpu" or UNTUNED.items() <= options.items():
             raise
         # The autotuner runs matmuls on full-size buffers, and does not always say that it lacked the room.
         untuned = lowered.compile(options | UNTUNED)
@@ -78,7 +78,7 @@ class Program:
         abilities = target.answering_for(device.chip) if device.target else contextlib.nullcontext()
         with tracing_for(device.chip), abilities:
             lowered = jitted.lower(*self._split(shapes))
-        options = (target.CUDNN_OPTIONS if device.target else {}) | (options or {})
+        options = (UNTUNED | target.CUDNN_OPTIONS if device.target else {}) | (options or {})
         self._compiled, self._is_tuned = _compile(lowered, device, options)
         self.compile_s = time.perf_counter() - start
         arguments, self.added_bytes, self.aliased_bytes = _sizes(self._compiled)

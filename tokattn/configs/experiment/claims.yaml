@@ -8,7 +8,7 @@ only: null    # names of runs; null: every claim
 
 # Each is an experiment and its overrides, and gets a folder of this name.
 runs:
-  memory_table: memory_table
+  memory_table: memory_table dtype=bfloat16
   # OctoCoder's layers and heads. The 15 GB cache is not allocated.
   octocoder: >-
     kv_cache model.name=octocoder model.layers=40 model.heads=48 model.d_model=6144 sweep.kv_heads=[48,1]
