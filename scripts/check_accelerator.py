@@ -141,7 +141,7 @@ def check_steps(device: Json, scratch: Path, rehearsal: bool) -> dict[str, Step]
     workers = "0" if device["platform"] == "tpu" else "auto"  # only one process may hold a TPU
     tests = ["-m", "pytest", "-q", "--tb=short", "-n", workers, "--maxprocesses=8", *TESTS]
     if rehearsal:
-        tests += ["-k", "bfloat16"]
+        tests += ["-k", "16_bits or bfloat16"]
 
     def peers(name: str, *arguments: str) -> Step:
         shared = [f"--dtype={device['half_dtype']}", f"--json={scratch / name}"]
