@@ -29,6 +29,7 @@ MEMORY_CASES = [
     ("llama-3.2-1b", 4096, 1, {"kernel": "xla"}),
     ("tiny", 131072, 2, {"kernel": "blockwise"}),
     ("llama-3.1-8b", 32768, 1, {"kernel": "auto"}),
+    ("gpt2", 1024, 1, {"kernel": "blockwise"}),
     ("gpt2", 1024, 16, {"kernel": "auto"}),
     ("transformer-base", 65536, 1, {"attention": "sinks"}),
     ("small", 100_000, 1, {"attention": "latent"}),

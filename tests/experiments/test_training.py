@@ -11,8 +11,8 @@ import tokattn
 from tokattn.attention.variants.sliding import sliding
 from tokattn.experiments import quality
 from tokattn.measure import planted_fact
-from tokattn.model import checkpoints
-from tokattn.model.data import UNSCORED, Recall, Text
+from tokattn.model import checkpoints, training
+from tokattn.model.data import UNSCORED, Batch, Recall, Text
 
 SMALL = [*MICRO_MODEL[1:], "model.layers=1", "limits.isolate=false", "batch=8", "train.eval_batches=2"]
 
@@ -139,3 +139,16 @@ def test_a_fact_is_planted_at_its_depth(depth):
     assert len(ids) == 1000
     assert bytes(ids[-distance:]).startswith(f" {code}.".encode())
     assert 1 - distance / 1000 == pytest.approx(depth, abs=0.1)
+
+
+@pytest.mark.slow
+def test_float16_keeps_the_small_gradients_of_a_large_batch():
+    tokens = np.random.default_rng(0).integers(4096, size=(1024, 33), dtype=np.int32)
+    batch, gradients = Batch(tokens[:, :-1], tokens[:, 1:]), []
+    weights = jax.tree.leaves(tokattn.load("micro", vocab_size=4096, layers=1))
+    for dtype in ("float16", "float32"):
+        structure = jax.tree.structure(tokattn.load("micro", vocab_size=4096, layers=1, dtype=dtype))
+        found = jax.jit(training.loss_and_gradients)(jax.tree.unflatten(structure, weights), batch)[1]
+        gradients.append(np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(found)]))
+    narrow, wide = gradients
+    assert np.linalg.norm(narrow - wide) < 0.005 * np.linalg.norm(wide)

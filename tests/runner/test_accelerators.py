@@ -9,6 +9,7 @@ from support import IN_PROCESS
 
 import tokattn
 from tokattn.attention.kernels import cudnn, naive
+from tokattn.attention.mask import Mask
 from tokattn.devices import local, platform, target
 from tokattn.devices.device import Device
 from tokattn.measure import ceilings, program
@@ -60,8 +61,12 @@ def test_a_hit_in_the_prefix_cache_is_not_pinned_to_the_fused_kernel(run, on):
     assert any("cudnn takes only whole prompts" in finding for finding in results.report.findings)
 
 
-def off_by_a_tenth(q, k, v, view):
-    return 1.1 * naive.attend(q, k, v, view)
+def off_after_the_first_block(q, k, v, view):
+    return naive.attend(q, k, v, view) * (1 + 0.1 * (view.queries >= 256))[..., None, None].astype(q.dtype)
+
+
+def without_its_window(q, k, v, view):
+    return naive.attend(q, k, v, dataclasses.replace(view, mask=Mask()))
 
 
 def crashing(q, k, v, view):
@@ -73,10 +78,16 @@ def without_a_gradient_for_keys(q, k, v, view):
 
 
 @pytest.mark.parametrize(
-    ("fused", "reason"), [(off_by_a_tenth, "output is 10% away"), (crashing, "CUDNN_STATUS_NOT_SUPPORTED")]
+    ("fused", "reason"),
+    [
+        (off_after_the_first_block, "output is 10% away"),
+        (without_its_window, "away from naive"),
+        (crashing, "CUDNN_STATUS_NOT_SUPPORTED"),
+    ],
 )
 def test_a_kernel_that_fails_its_check_costs_only_its_own_rows(run, on, fused, reason):
     settings = ["model=micro", "context=8", "sweep.kernel=[auto,naive]", "limits.isolate=false"]
+    settings += ["attention=sliding", "window=4096"]
     on(H100, fused=fused)
     results = run("memory_table", *settings)
     table = results.table.set_index("kernel")
@@ -85,6 +96,13 @@ def test_a_kernel_that_fails_its_check_costs_only_its_own_rows(run, on, fused, r
     assert not results.failed
     on(H100)
     assert set(run("memory_table", *settings).table.status) == {"ok"}  # a resume tries it again
+
+
+def test_the_cache_is_weighed_whatever_the_fused_kernel_does(run, on):
+    on(H100, fused=crashing)
+    settings = ["context=8", "batch=1", "kv_heads=1", "cache_dtype=int8", "checkpoint=null"]
+    (row,) = run("kv_cache", *settings, "limits.isolate=false").table.itertuples()
+    assert (row.status, row.kernel) == ("ok", "blockwise")
 
 
 def test_gradients_are_checked_where_they_will_be_used(run, on):
@@ -129,6 +147,13 @@ def test_a_point_that_fits_is_never_timed_untuned(run, on, monkeypatch, message,
     (row,) = run("context_sweep", *IN_PROCESS, "context=8", "kernel=naive").table.itertuples()
     assert row.status == status
     assert reason in row.reason
+
+
+def test_its_memory_may_still_be_measured(run, on, monkeypatch):
+    on(H100)
+    fail_to_compile(monkeypatch, GPU_IS_FULL, unless_untuned=True)
+    settings = ["model=micro", "context=8", "kernel=naive", "limits.isolate=false"]
+    assert run("memory_table", *settings).table.status.tolist() == ["ok"]
 
 
 @pytest.mark.parametrize(("space", "status"), [("hbm", "skipped"), ("smem", "oom")])

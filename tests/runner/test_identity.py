@@ -95,6 +95,25 @@ def test_a_training_run_of_format_1_resumes(run, tmp_path):
     assert tokattn.read_results(first.folder).experiment is train.EXPERIMENT
 
 
+def test_training_is_the_same_run_whether_its_kernel_was_named_or_chosen(run):
+    settings = [*MICRO_MODEL[1:], "limits.isolate=false", "batch=2", "context=32", "train.steps=1"]
+    chosen, named = (
+        run("train", *settings, f"kernel={kernel}", folder=kernel) for kernel in ("auto", "blockwise")
+    )
+    assert chosen.description["digest"] == named.description["digest"]
+    assert "programs_version" not in chosen.description["settings"]
+
+
+def test_costs_of_earlier_programs_open_but_are_not_added_to(run):
+    settings = ["model=micro", "context=8", "kernel=naive", "limits.isolate=false"]
+    first = run("memory_table", *settings)
+    del first.description["settings"]["programs_version"]
+    (first.folder / "run.json").write_text(json.dumps(first.description))
+    with pytest.raises(tokattn.UserError, match=r"holds another run \(programs_version"):
+        run("memory_table", *settings)
+    assert tokattn.read_results(first.folder).rows == first.rows
+
+
 def test_a_row_names_only_what_its_layers_use(run, mine):
     settings = ["model=micro", *CACHE[:-1], "cache_dtype=int8", "position=alibi", "sweep.kv_heads=[1,2]"]
     table = run("kv_cache", *settings, "sweep.attention=[full,latent,running_mean]", config_dir=mine).table

@@ -55,6 +55,7 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
     report = context_sweep.report(table, description)
     report.findings = [
         *findings(table),
+        *mixed_kernels(table),
         *summary.variant_settings(description["settings"]["variants"]),
         *summary.kv_agreement(table),
         *summary.caveats(table),
@@ -66,9 +67,15 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
 
 def compiled_report(table: "pd.DataFrame", description: Row) -> Report:
     report = compiled.report(table, more=WORK)
-    report.findings += summary.variant_settings(description["settings"]["variants"])
+    report.findings += [*mixed_kernels(table), *summary.variant_settings(description["settings"]["variants"])]
     report.charts += mask_charts(description["notes"])
     return report
+
+
+def mixed_kernels(table: "pd.DataFrame") -> Iterator[str]:
+    ran = table[(table.status == "ok") & (table.kernel != "own")]
+    if ran.groupby("attention").kernel.agg(frozenset).nunique() > 1:
+        yield "The variants are on different kernels, which differ too: kernel=blockwise puts them on one."
 
 
 def mask_charts(notes: Row) -> list[Chart]:

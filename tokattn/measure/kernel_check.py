@@ -7,7 +7,7 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from tokattn.attention.variant import Core, Variant
 from tokattn.devices import target
@@ -17,11 +17,16 @@ from tokattn.theory.config import ModelConfig
 from tokattn.theory.hardware import Hardware
 
 LENGTH = 1101  # odd, and over two of any kernel's blocks
-TOLERANCE = 0.02  # of the largest entry: a few steps of bfloat16
+WINDOW = 300  # a longer one might hide nothing at that length
+STRETCHES = 8  # judged apart, since the first tokens' outputs are far larger than the rest
+TOLERANCE = 0.03  # of a stretch's norm: a few steps of bfloat16
 
 
 def _core(config: ModelConfig) -> Core:
-    core = cast(Variant, config.attention[0]).core(config, 1, LENGTH)
+    variant = cast(Variant, config.attention[0])
+    if isinstance(window := variant.settings.get("window"), int) and window > WINDOW:
+        variant = variant(window=WINDOW)
+    core = variant.core(config, 1, LENGTH)
     assert core
     return core
 
@@ -35,6 +40,12 @@ def _results(attend: Callable[..., Array], inputs: list[Array], gradients: bool)
     return dict(zip(names, (out, *backward(cotangent)), strict=True))
 
 
+def _worst_error(found: Float[Array, "B T N H"], wanted: Float[Array, "B T N H"]) -> float:
+    ours, theirs = (np.array_split(np.asarray(x, float), STRETCHES, axis=1) for x in (found, wanted))
+    pairs = zip(ours, theirs, strict=True)
+    return float(np.max([np.linalg.norm(one - other) / np.linalg.norm(other) for one, other in pairs]))
+
+
 def agrees(config: ModelConfig, gradients: bool) -> None:
     """Against `naive`, on the attached device."""
     fused, plain = _core(config), _core(dataclasses.replace(config, kernel="naive"))
@@ -43,8 +54,7 @@ def agrees(config: ModelConfig, gradients: bool) -> None:
     run = jax.jit(_results, static_argnums=(0, 2))
     ours, expected = (run(core.function, inputs, gradients) for core in (fused, plain))
     for name in ours:
-        found, wanted = np.asarray(ours[name], float), np.asarray(expected[name], float)
-        if not (error := np.abs(found - wanted).max() / np.abs(wanted).max()) <= TOLERANCE:
+        if not (error := _worst_error(ours[name], expected[name])) <= TOLERANCE:
             wrong = f"its {name} is {error:.0%} away from naive's"
             raise Unsupported(f"kernel {config.kernel} fails on this device, where {wrong}: use blockwise")
 

@@ -72,7 +72,9 @@ class ModelPoint(Point):
 
     @property
     def resolved(self) -> str:
-        return repr((self.axes, self.config))
+        kernel = self.axes["kernel"]  # what `auto` came to, where that is one kernel
+        is_one = kernel != "own" and "+" not in kernel
+        return repr((self.axes, replace(self.config, kernel=kernel) if is_one else self.config))
 
     @property
     def cohort(self) -> tuple[int, int]:

@@ -102,8 +102,8 @@ class Program:
         fixed = len(arguments) - self._carries
         return jax.tree.leaves(arguments[:fixed]), jax.tree.leaves(arguments[fixed:])
 
-    def bind(self, *arguments: Any) -> Callable[[], Any]:
-        if not self._is_tuned:
+    def bind(self, *arguments: Any, timed: bool = True) -> Callable[[], Any]:
+        if timed and not self._is_tuned:
             raise Failure("skipped", NO_ROOM_TO_TUNE)
         placed = jax.device_put(self._split(arguments), tuple(self._compiled.input_shardings[0]))
         fixed, carried = jax.block_until_ready(placed)

@@ -56,18 +56,20 @@ class AttentionAlone:
         self.peak_bytes = self.program.peak_bytes if self.program else 0
         self.columns = {"attention": Size("compiled", self.program.added_bytes if self.program else None)}
 
-    def bind(self) -> Callable[[], Any] | None:
+    def inputs(self) -> Any:
         core = self.point.variant.core(self.point.config, self.point.batch, self.point.context)
-        return self.program.bind(*random_inputs(self.point, core.inputs)) if core and self.program else None
+        return core and random_inputs(self.point, core.inputs)
 
     def size(self) -> Row:
-        if not (self.program and (call := self.bind())):
+        if self.program is None:
             return {}
+        call = self.program.bind(*self.inputs(), timed=False)
         return {"attention": Size("measured", memory.rise(call, self.program.added_bytes)[1])}
 
     def time(self) -> dict[str, Timing]:
-        if not (self.program and (call := self.bind())):
+        if self.program is None:
             return {}
+        call = self.program.bind(*self.inputs())
         return {"attention": self.bench.time("attention", call, self.program.has_run)}
 
 

@@ -14,6 +14,8 @@ from tokattn.model.data import UNSCORED, Batch, Data
 from tokattn.model.recipe import Recipe
 from tokattn.model.transformer import Transformer, abstract_model
 
+FLOAT16_LOSS_SCALE = 1024.0  # each token's share of a mean's gradient would otherwise underflow
+
 HELD_OUT_SEED = 2**32  # the same held-out batches for every run
 
 
@@ -52,11 +54,18 @@ def score(weights: Transformer, batch: Batch) -> tuple[Float[Array, "B T"], Bool
     return losses, logits.argmax(-1) == targets
 
 
-def step(recipe: Recipe, batch: Batch, state: State) -> tuple[Float[Array, ""], State]:
+def loss_and_gradients(weights: Transformer, batch: Batch) -> tuple[Float[Array, ""], Transformer]:
     def mean_loss(weights: Transformer) -> Float[Array, ""]:
         return score(weights, batch)[0].mean(where=batch.targets != UNSCORED)
 
-    loss, gradients = jax.value_and_grad(mean_loss)(state.weights)
+    scale = FLOAT16_LOSS_SCALE if weights.config.dtype == "float16" else 1.0
+    loss, backward = jax.vjp(mean_loss, weights)
+    (scaled,) = backward(jnp.float32(scale))
+    return loss, jax.tree.map(lambda gradient: gradient / scale, scaled)
+
+
+def step(recipe: Recipe, batch: Batch, state: State) -> tuple[Float[Array, ""], State]:
+    loss, gradients = loss_and_gradients(state.weights, batch)
     updates, moments = optimiser(recipe).update(gradients, state.optimiser, state.weights)
     return loss, State(optax.apply_updates(state.weights, updates), moments)
 

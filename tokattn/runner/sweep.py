@@ -43,6 +43,7 @@ PUBLIC_COLUMNS = (
 # Default lengths stop where one prefill would take a few seconds.
 DEFAULT_PREFILL_FLOPS = {"cpu": 6e11, "gpu": 5e14, "hopper": 4e15, "tpu": 1e15}
 FEWEST_DEFAULT_CONTEXTS = 3
+PROGRAMS_VERSION = 2  # raised when costs change, so that no folder resumes into a mix of old rows and new
 
 
 @dataclass
@@ -113,6 +114,7 @@ def plan(
         return dataclasses.replace(point, source=Source(point.config, base.location), **shared)
 
     resolved = {
+        "programs_version": PROGRAMS_VERSION,
         "sweep": stated,
         "model": _shape(base.config) | {"name": base.config.name},
         "weights": axes.file_facts(base) if needs_weights else {},

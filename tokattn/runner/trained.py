@@ -61,6 +61,7 @@ def plan(request: Request, device: Device, timed: bool = False) -> Plan:
     course = _course(request.settings, base.location)
     planned = sweep.plan(request, device, base, timed=timed)
     points = [_fitted(request, point, course) for point in planned.points]
-    return dataclasses.replace(
-        planned, points=points, resolved=planned.resolved | {"data": course.data.digest}
-    )
+    resolved = planned.resolved | {"data": course.data.digest}
+    if not timed:  # what a model has learnt holds, whatever its programs now cost
+        del resolved["programs_version"]
+    return dataclasses.replace(planned, points=points, resolved=resolved)

@@ -17,6 +17,12 @@ def mlp_token_bytes(config: ModelConfig, chip: Chip) -> int:
     return hidden * (config.mlp_inputs * first + item)
 
 
+def head_bytes(config: ModelConfig, chip: Chip) -> int:
+    """A T4's float16 matmul needs sides that 8 divides, so for another vocabulary XLA pads a copy."""
+    is_padded = chip.is_before_ampere and config.dtype == "float16" and config.vocab_size % 8
+    return config.vocab_size * config.d_model * config.item_bytes if is_padded else 0
+
+
 def attention_bytes(
     config: ModelConfig, variant: AttentionCosts, context: int, batch: int, cached: bool, chip: Chip
 ) -> int | None:
@@ -40,7 +46,7 @@ def attention_bytes(
 def prefill_bytes(config: ModelConfig, context: int, batch: int, cached: bool, chip: Chip) -> int | None:
     """Beside the weights and the cache. None if a variant does not say what its attention holds."""
     tokens = batch * context
-    stages = [tokens * mlp_token_bytes(config, chip)]
+    stages = [tokens * mlp_token_bytes(config, chip), head_bytes(config, chip)]
     for variant in set(config.attention):
         if (held := attention_bytes(config, variant, context, batch, cached, chip)) is None:
             return None

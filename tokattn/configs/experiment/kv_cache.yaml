@@ -11,6 +11,7 @@ sweep:
   batch: [1, 8]
   cache_dtype: [float32, bfloat16, int8]
   # kv_heads: multi-head, grouped and multi-query, unless set
+kernel: blockwise  # for the logit error, alike on every device
 
 # Where the model has random weights, the logit error is taken on these. null: download nothing.
 checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
