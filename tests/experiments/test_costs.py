@@ -15,11 +15,12 @@ from tokattn.measure.quantities import Timing
 from tokattn.model.source import find
 from tokattn.runner.axes import make_point
 from tokattn.theory import costs
+from tokattn.theory.chip import CPU
 
 
 def point(model, context):
     values = {"context": context, "attention": "native", "batch": 1, "decoding": "cached", "seed": 0}
-    return make_point(find(model, dtype="bfloat16"), values, "cpu")
+    return make_point(find(model, dtype="bfloat16"), values, CPU)
 
 
 def test_memory_table_checks_the_published_figures(run):

@@ -38,7 +38,7 @@ def test_a_run_on_a_users_own_hardware(run, tmp_path):
 
 
 def test_the_report_counts_the_rows_that_fit_the_device_but_not_jaxs_share(run, undrawn):
-    results = run("estimate", "context=32768", "sweep.batch=[1,7,8]")
+    results = run("estimate", "context=32768", "sweep.batch=[1,7,10]")
     assert results.table.fits.tolist() == [True, True, False]
     assert set(results.table.jax_memory_bytes) == {84_942_979_072 * 3 // 4}
     (said,) = [finding for finding in results.report.findings if "XLA_CLIENT_MEM_FRACTION" in finding]

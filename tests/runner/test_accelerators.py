@@ -185,7 +185,9 @@ def test_a_gpu_says_what_share_of_its_memory_jax_may_use(monkeypatch):
 @pytest.mark.parametrize(
     ("experiment", "settings", "message"),
     [
-        ("context_sweep", ["target=tpu-v5e"], "choose from a100, b200, h100, h200, l4, t4$"),
+        ("context_sweep", ["target=rtx"], "choose from a100, b200, h100, h200, l4, t4$"),
+        ("context_sweep", ["target=tpu-v5e"], "with a gpu block"),
+        ("context_sweep", ["target=[h100,t4]"], "-m target=h100,t4"),
         ("context_sweep", ["target=h100", "timing.rounds=2"], "timing.rounds has no effect with a target"),
         ("context_sweep", ["target=h100", "limits.isolate=false"], "drop limits.isolate=false"),
         ("train", ["target=h100"], "cannot take a target"),

@@ -107,8 +107,9 @@ def test_training_is_the_same_run_whether_its_kernel_was_named_or_chosen(run):
 def test_costs_of_earlier_programs_open_but_are_not_added_to(run):
     settings = ["model=micro", "context=8", "kernel=naive", "limits.isolate=false"]
     first = run("memory_table", *settings)
-    del first.description["settings"]["programs_version"]
-    (first.folder / "run.json").write_text(json.dumps(first.description))
+    stored = json.loads((first.folder / "run.json").read_text())
+    del stored["settings"]["programs_version"]
+    (first.folder / "run.json").write_text(json.dumps(stored))
     with pytest.raises(tokattn.UserError, match=r"holds another run \(programs_version"):
         run("memory_table", *settings)
     assert tokattn.read_results(first.folder).rows == first.rows

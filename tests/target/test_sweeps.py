@@ -68,6 +68,21 @@ def test_a_mesh_compiles_for_devices_that_are_not_there(run):
     assert row["prefill_communication_bytes"] > row["decode_communication_bytes"] > 0
 
 
+def test_a_decode_step_on_a_mesh_never_gathers_the_embedding_table(run):
+    settings = [*SMALL[1:], "model.vocab_size=32000", "context=64", "kernel=blockwise", "mesh.tensor=4"]
+    (row,) = run("context_sweep", "target=h100", *settings).rows
+    assert row["decode_communication_bytes"] < 32000 * 32 * 2 / 100
+
+
+def test_targets_are_compared_by_their_compiled_sizes_and_keep_their_limit(run):
+    settings = [*SMALL, "context=64", "attention=linear", "mesh.data=2", "batch=2"]
+    first, second = (run("variants", f"target={name}", *settings, folder=name) for name in ("t4", "l4"))
+    table = run("compare", f"folders=[{first.folder},{second.folder}]").table
+    assert {"peak_compiled_bytes", "decode_compiled_bytes", "kv_compiled_bytes"} <= set(table.quantity)
+    with pytest.raises(tokattn.UserError, match="target_memory_bytes was None"):
+        run("variants", "target=t4", *settings, "limits.memory_bytes=1e3", folder="t4")
+
+
 def test_a_users_variants_and_a_checkpoints_shapes_compile(run):
     own = ["sweep.attention=[dilated,running_mean]", "context=64", *SMALL]
     results = run("variants", "target=l4", *own, config_dir=ROOT / "experiments/my_variant")

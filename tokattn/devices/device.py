@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.hardware import Hardware
 
+DEFAULT_GPU_SHARE = 0.75  # of its memory, which JAX takes unless it is told otherwise
+
 
 @dataclass(frozen=True)
 class Device:

@@ -10,10 +10,9 @@ import jax
 import psutil
 
 from tokattn.devices import cores, memory
-from tokattn.devices.device import Device
+from tokattn.devices.device import DEFAULT_GPU_SHARE, Device
 from tokattn.devices.platform import attached
 
-DEFAULT_GPU_SHARE = 0.75
 GPU_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 

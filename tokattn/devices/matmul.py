@@ -54,8 +54,12 @@ def relu(x: Float[Array, "*B"]) -> Float[Array, "*B"]:
 
 
 def look_up(table: Float[Array, "V D"], rows: Int[Array, "*B"]) -> Float[Array, "*B D"]:
-    # The barrier stops older XLA from lifting a float32 copy of a 16-bit table out of the decode loop.
-    table, rows = jax.lax.optimization_barrier((table, rows))
+    # The barrier stops older XLA from lifting a float32 copy of a 16-bit table out of a CPU's decode loop.
+    if platform.current() == CPU:
+        table, rows = jax.lax.optimization_barrier((table, rows))
+    elif rows.size == 1 and jax.sharding.get_abstract_mesh().size > 1:
+        # One row would become a slice, for which each device would fetch the whole table from the others.
+        return table[jax.lax.optimization_barrier(jnp.stack([rows, rows]))][0]
     return table[rows]
 
 

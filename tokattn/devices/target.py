@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from tokattn.devices.device import Device
+from tokattn.devices.device import DEFAULT_GPU_SHARE, Device
 from tokattn.errors import Unsupported, UserError
 from tokattn.theory.chip import HOPPER, Chip
 from tokattn.theory.hardware import Hardware
@@ -94,11 +94,12 @@ def devices(hardware: Hardware, count: int = 1) -> list[Any]:
 
 def describe(hardware: Hardware) -> Device:
     assert hardware.gpu
+    share = hardware.jax_memory_share or DEFAULT_GPU_SHARE
     return Device(
         hardware.chip,
         f"{hardware.gpu.kind} (compiled only)",
-        hardware.jax_memory_bytes or int(hardware.memory_bytes),
-        hardware.jax_memory_share,
+        round(share * hardware.memory_bytes),
+        share,
         matmul_precision=jax.config.jax_default_matmul_precision or "default",
         target=hardware,
     )

@@ -22,6 +22,7 @@ from tokattn.runner.results import Results, read_results
 
 TIMES = ("attention_s", "prefill_s", "decode_per_token_s", "train_step_s")
 SIZES = ("attention_compiled_bytes", "peak_measured_bytes", "kv_measured_bytes")
+COMPILED = ("peak_compiled_bytes", "decode_compiled_bytes", "train_compiled_bytes", "kv_compiled_bytes")
 SCORES = ("held_out_loss_nats", "loss_nats", "recall_share")
 FORMULAS = ("kv_predicted_bytes", "peak_predicted_bytes", "prefill_roofline_s", "decode_per_token_roofline_s")
 PAIRING_VERSION = 2  # in the identity, so that rows paired by other rules are never resumed
@@ -100,7 +101,8 @@ def quantities(wanted: Any, runs: Sequence[Run]) -> list[str]:
     # A run whose rows all failed lacks columns for that reason, which is reported, not passed over.
     whole = [names for names, run in zip(filled, runs, strict=True) if (run.table.status == "ok").any()]
     shared = sorted(set.union(*filled).intersection(*whole))
-    measured = [name for name in (*TIMES, *SIZES, *SCORES) if name in shared]
+    compiled = COMPILED if any("target" in run.table for run in runs) else ()
+    measured = [name for name in (*TIMES, *SIZES, *compiled, *SCORES) if name in shared]
     by_formula = [name for name in FORMULAS if name in shared]
     chosen = (measured or by_formula) if wanted is None else list(dict.fromkeys(as_list(wanted)))
     if unknown := [name for name in chosen if name not in shared]:

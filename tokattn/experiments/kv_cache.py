@@ -17,7 +17,7 @@ from tokattn.measure.program import Program
 from tokattn.measure.quantities import Row, Size
 from tokattn.model.source import Source
 from tokattn.model.transformer import Cache, abstract_model
-from tokattn.report import figures, summary
+from tokattn.report import compiled, figures, summary
 from tokattn.report.content import Chart, Report, Table
 from tokattn.runner import axes, checkpoint, sweep
 from tokattn.runner.experiment import CompileOnly, Plan
@@ -183,7 +183,7 @@ def chart(table: "pd.DataFrame") -> Chart:
             fixed = f"batch {cut.batch.min()}" if x == "context" else f"{cut.context.max():,} tokens"
             columns = {"predicted": "kv_predicted_bytes", "compiled": "kv_compiled_bytes"}
             figures.scaling(ax, parts, x, f"{dtype}, {fixed}", "kv_measured_bytes", **columns, log=True)
-    way = {"compiled": "compiled, not run"} if "target" in table else {"measured": "measured"}
+    way = {"compiled": compiled.label(table)} if "target" in table else {"measured": "measured"}
     figures.legend(figure, [label for label, _ in parts], predicted="formula", **way)
     return Chart("kv_cache", "KV-cache bytes. One KV head is multi-query attention.", figure)
 

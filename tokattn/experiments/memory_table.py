@@ -11,7 +11,7 @@ from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.measure.stages import AttentionAlone
-from tokattn.report import figures, summary
+from tokattn.report import compiled, figures, summary
 from tokattn.report.content import Chart, Report
 from tokattn.runner import axes, sweep
 from tokattn.runner.experiment import CompileOnly, Plan
@@ -77,11 +77,15 @@ def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
 
 
 def report(table: "pd.DataFrame", description: Row) -> Report:
+    if (table.status != "unsupported").any():  # a kernel that cannot run has no size to show
+        table = table[table.status != "unsupported"]
     shown = table.assign(binary=table.scores_predicted_bytes.map(binary_units, na_action="ignore"))
-    title = "One layer's attention (1 GB is 10^9 bytes)" + (", compiled only" if "target" in table else "")
+    title = "One layer's attention (1 GB is 10^9 bytes)" + (
+        f", {compiled.label(table)}" if "target" in table else ""
+    )
     return Report(
         findings=[*against_published(table), *against_compiler(table)],
-        tables=[summary.table_of("memory_table", title, shown, HEADERS | {"fits": "fits"})],
+        tables=[summary.table_of("memory_table", title, shown, HEADERS | compiled.fits_header(table))],
         charts=[chart(table)],
     )
 
@@ -138,7 +142,7 @@ def chart(table: "pd.DataFrame") -> Chart:
     )
     marks = {"published": "published"} if len(published) else {}
     ways = (
-        {"compiled": "compiled, not run"}
+        {"compiled": compiled.label(table)}
         if "target" in table
         else {"compiled": "compiled", "measured": "measured"}
     )

@@ -20,7 +20,8 @@ ALONG = ("context", "seed", "up_to_tokens", "depth_share", "shared_share", "line
 
 NAMED = ("model", "attention", "hardware")  # columns that name a whole group of settings
 OPEN_GROUPS = ("model.", "attention.", "attention_settings.")  # where a missing setting means the default
-NOT_SETTINGS = ("sweep", "variants", "weights", "estimates")  # stored beside them, but no user sets these
+# Stored beside the settings, but no user sets these.
+NOT_SETTINGS = ("sweep", "variants", "weights", "estimates", "target_hardware", "programs_version")
 
 
 class Run(NamedTuple):

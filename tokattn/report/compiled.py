@@ -18,9 +18,8 @@ MEMORY = {
     "decode_compiled_bytes": "decode compiled",
     "train_compiled_bytes": "training compiled",
     "kv_compiled_bytes": "KV cache",
-    "fits": "fits",
 }
-COLUMNS = (*MEMORY, "kv_predicted_bytes", "auto_kernel", "longest_context_tokens")
+COLUMNS = (*MEMORY, "fits", "kv_predicted_bytes", "auto_kernel", "longest_context_tokens")
 PANELS = {"attention": "Attention, one layer", "peak": "Whole model, at its peak", "kv": "KV cache"}
 COMPARED_FROM_BYTES = 100e6  # below it, a library's fixed workspace can outweigh what a formula counts
 
@@ -29,19 +28,32 @@ def disclaimer(table: "pd.DataFrame") -> str:
     first = table.iloc[0]
     share = "" if is_missing(first.get("jax_memory_share")) else f", JAX's {first.jax_memory_share:.0%} of it"
     return (
-        f"Compiled for target={first.target}, and not run: no time or memory was measured, so those columns "
+        f"Programs for target={first.target} are compiled, and not run, so times and measured sizes "
         f"are empty. A point fits if the compiler's peak is within {human_bytes(first.device_memory_bytes)}"
         f"{share}. The real GPU would autotune its matmuls, which can change their workspace."
     )
 
 
+def label(table: "pd.DataFrame") -> str:
+    """For a title or a legend, since a table or a figure may be printed by itself."""
+    return f"compiled for {table.target.iloc[0]}, not run"
+
+
+def fits_header(table: "pd.DataFrame") -> dict[str, str]:
+    return {"fits": f"fits in {human_bytes(table.device_memory_bytes.iloc[0])}"} if "fits" in table else {}
+
+
 def report(table: "pd.DataFrame", x: str = "context", more: Mapping[str, str] | None = None) -> Report:
     """Memory against the axis `x`, with `more` columns in a table of their own."""
-    table = table.assign(**{column: None for column in COLUMNS if column not in table})
+    if not (table.status == "ok").any():
+        return Report(["No point compiled."])
+    table = table[table.status == "ok"].assign(**{column: None for column in COLUMNS if column not in table})
     follows = ("kv_heads",) if x == "d_model" and summary.kv_heads_follow_width(table) else ()
     parts = summary.series(table, x, *follows)
-    said = [summary.named(label, text) for label, part in parts if (text := " ".join(findings(part, x)))]
-    tables = [summary.table_of("memory", "Memory, compiled only", table, MEMORY)]
+    said = [summary.named(name, text) for name, part in parts if (text := " ".join(findings(part, x)))]
+    title = f"Memory of each device, {label(table)}" if "devices" in table else f"Memory, {label(table)}"
+    whole = {"kv_compiled_bytes": "KV cache, all devices"} if "devices" in table else {}
+    tables = [summary.table_of("memory", title, table, MEMORY | whole | fits_header(table))]
     if more:
         tables.append(summary.table_of("work", "By formula", table, more))
     tables += summary.mesh_table(table)
@@ -49,7 +61,7 @@ def report(table: "pd.DataFrame", x: str = "context", more: Mapping[str, str] | 
     return Report(
         [*said, *auto_kernels(table), *formula_agreement(table), *summary.caveats(table)],
         [*tables, *summary.fits_table(exponents)],
-        [chart(parts, x)] if table.peak_compiled_bytes.notna().any() else [],
+        [chart(table, parts, x)],
         exponents,
     )
 
@@ -60,15 +72,25 @@ def findings(part: "pd.DataFrame", x: str) -> Iterator[str]:
         return
     last = known.iloc[-1]
     where = f"{last.context:,} tokens" if x == "context" else f"{figures.AXIS_TITLES[x]} {last[x]:,}"
-    peak = human_bytes(last.peak_compiled_bytes) + (" on each device" if "devices" in known else "")
-    yield f"at {where} prefill peaks at {peak}, and the point {'fits' if last.fits else 'does not fit'}."
+    peaks = f"prefill peaks at {human_bytes(last.peak_compiled_bytes)}"
+    if last.decode_compiled_bytes > last.peak_compiled_bytes:
+        peaks += f", decoding at {human_bytes(last.decode_compiled_bytes)}"
+    if trains := not is_missing(last.train_compiled_bytes):
+        peaks += f", a training step at {human_bytes(last.train_compiled_bytes)}"
+    each = " on each device" if "devices" in known else ""
+    yield f"at {where} {peaks}{each}, and the point {'fits' if last.fits else 'does not fit'}."
     if x != "context":
         return
     if law := summary.fit(known, "attention_compiled_bytes"):
         yield f"Attention's compiled memory grows {summary.growth(law)}."
     if not is_missing(longest := known.longest_context_tokens.max()):
         longest = max([longest, *known.context[known.fits.eq(True)]])  # the search may stop 4% short
-        yield f"The longest context that fits is {longest:,.0f} tokens." if longest else "No context fits."
+        subject = "Without training, the" if trains else "The"
+        yield (
+            f"{subject} longest context that fits is {longest:,.0f} tokens."
+            if longest
+            else "No context fits."
+        )
 
 
 def auto_kernels(table: "pd.DataFrame") -> Iterator[str]:
@@ -89,10 +111,13 @@ def formula_agreement(table: "pd.DataFrame") -> Iterator[str]:
         yield f"Above {floor}, the formulas are at most {human('_share', max(errors))} from the compiler."
 
 
-def chart(parts: figures.Series, x: str) -> Chart:
-    figure, axes = figures.panels(len(PANELS))
-    for ax, (name, title) in zip(axes, PANELS.items(), strict=True):
+def chart(table: "pd.DataFrame", parts: figures.Series, x: str) -> Chart:
+    titles = {name: title for name, title in PANELS.items() if table[f"{name}_compiled_bytes"].gt(0).any()}
+    if "devices" in table:
+        titles["peak"] = "One device, at its peak"
+    figure, axes = figures.panels(len(titles))
+    for ax, (name, title) in zip(axes, titles.items(), strict=True):
         columns = {"predicted": f"{name}_predicted_bytes", "compiled": f"{name}_compiled_bytes"}
         figures.scaling(ax, parts, x, title, **columns, log=True)
-    figures.legend(figure, [label for label, _ in parts], predicted="formula", compiled="compiled, not run")
+    figures.legend(figure, [name for name, _ in parts], predicted="formula", compiled=label(table))
     return Chart("memory", "Memory by formula and by the compiler. Nothing was measured.", figure)

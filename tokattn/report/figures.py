@@ -78,6 +78,8 @@ def format_axis(ax: "Axes", which: str, column: str, log: bool = True) -> None:
     if log and ax.has_data() and 0 < axis.get_minpos() < math.inf:
         (ax.set_xscale if which == "x" else ax.set_yscale)("log")
         low, high = axis.get_view_interval()
+        if which == "y" and high < 1.02 * low:  # or a rounding error would fill the panel
+            low, high = ax.set_ylim(low / 2, high * 2)
         steps = [1] if high > 100 * low else [1, 2, 5] if high > 10 * low else None
         axis.set_major_locator(ticker.LogLocator(subs=steps) if steps else ticker.MaxNLocator(5))
         axis.set_minor_locator(ticker.NullLocator())

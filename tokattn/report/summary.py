@@ -186,8 +186,8 @@ def caveats(table: "pd.DataFrame") -> list[str]:
         notes.append(f"{beaten} rows were faster than a ceiling's probe, so their share of it is left empty.")
     if "left_out" in table:
         notes += [f"Some columns were left out: {reason}." for reason in table.left_out.dropna().unique()]
-    if emulated := count("emulated_dtype"):
-        notes.append(f"{emulated} rows use bfloat16, which this GPU emulates in float32: use dtype=float16.")
+    if count("emulated_dtype"):
+        notes.append("This GPU emulates bfloat16 with float32 copies, which no formula counts: use float16.")
     if beyond := count("past_model_limit"):
         notes.append(
             f"{beyond} of {len(table)} rows are longer than the context that the model was made for."

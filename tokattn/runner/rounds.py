@@ -124,7 +124,7 @@ class Rounds:
             "reason": None,
             **place,
             "device_memory_bytes": self.device.memory_bytes,
-            **({"jax_memory_share": share} if (share := self.device.jax_memory_share) else {}),
+            **({"jax_memory_share": self.device.jax_memory_share} if self.device.platform == "gpu" else {}),
         }
 
     def _one_row(self, index: int, round_: int) -> Row:

@@ -51,7 +51,7 @@ class SweepSettings(axes.AxisSettings):
     position: str | None
     decoding: str
     seed: int
-    target: str | None
+    target: Any
     training: bool
     profile: bool
     mesh: MeshSettings
@@ -122,6 +122,7 @@ def plan(
     }
     if hardware := targets.hardware_of(request):
         resolved["target_hardware"] = dataclasses.asdict(hardware)
+        resolved["target_memory_bytes"] = settings.limits.memory_bytes  # it decides each row's `fits`
     if isinstance(settings, HostsSettings):
         resolved["processes"] = settings.processes.count
     public = {"sweep": stated, "model": _shape(base.config)}
