@@ -25,7 +25,10 @@ DRIVER = (
 )
 # The plugin would otherwise look for a real GPU, and might claim one.
 ENVIRONMENT = {"JAX_PLATFORMS": "cpu"}
-CUDNN_OPTIONS = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
+IS_RECENT = jax.__version_info__ >= (0, 12)  # earlier releases refuse the two settings below
+CUDNN_OPTION = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
+BLOCK_LIMITS = "max_blocks_per_multiprocessor: {blocks} reserved_shared_memory_per_block: {reserved}"
+OPTIONS = CUDNN_OPTION if IS_RECENT else {}
 DESCRIPTION = """
 platform_name: "CUDA"
 device_description_str: {kind}
@@ -35,10 +38,10 @@ gpu_device_info {{
   cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
   core_count: {gpu.cores} fpus_per_core: {gpu.fpus_per_core} clock_rate_ghz: {ghz}
   device_memory_size: {memory} memory_bandwidth: {bandwidth} l2_cache_size: {gpu.l2_bytes}
-  threads_per_core_limit: {gpu.threads_per_core} max_blocks_per_multiprocessor: {gpu.blocks_per_core}
+  threads_per_core_limit: {gpu.threads_per_core}
   shared_memory_per_core: {gpu.shared_bytes_per_core}
   shared_memory_per_block_optin: {gpu.shared_bytes_per_block}
-  reserved_shared_memory_per_block: {reserved}
+  {block_limits}
   # The same on every NVIDIA GPU since Turing.
   threads_per_warp: 32 threads_per_block_limit: 1024 shared_memory_per_block: 49152
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
@@ -57,7 +60,12 @@ def require_compiler() -> None:
         raise UserError(f"target needs XLA's GPU compiler: {INSTALL}")
 
 
-def require_driver() -> None:
+def require_cudnn() -> None:
+    if not IS_RECENT:
+        raise Unsupported(
+            "kernel cudnn compiles without a GPU only from JAX 0.12, which needs Python 3.12: "
+            "upgrade, or set kernel=blockwise"
+        )
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -67,6 +75,7 @@ def require_driver() -> None:
 def _description(hardware: Hardware) -> str:
     gpu = hardware.gpu
     assert gpu
+    reserved = gpu.shared_bytes_per_core - gpu.shared_bytes_per_block
     return DESCRIPTION.format(
         gpu=gpu,
         kind=json.dumps(gpu.kind),
@@ -76,7 +85,7 @@ def _description(hardware: Hardware) -> str:
         ghz=gpu.clock_hz / 1e9,
         memory=int(hardware.memory_bytes),
         bandwidth=int(hardware.bytes_per_s),
-        reserved=gpu.shared_bytes_per_core - gpu.shared_bytes_per_block,
+        block_limits=BLOCK_LIMITS.format(blocks=gpu.blocks_per_core, reserved=reserved) if IS_RECENT else "",
     )
 
 

@@ -61,7 +61,7 @@ def agrees(config: ModelConfig, gradients: bool) -> None:
 
 def compiles(config: ModelConfig, hardware: Hardware) -> None:
     """All that can be tried for a target."""
-    target.require_driver()
+    target.require_cudnn()
     core = _core(config)
     try:
         Program(target.describe(hardware), core.function, *core.inputs)

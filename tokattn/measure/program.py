@@ -78,7 +78,7 @@ class Program:
         abilities = target.answering_for(device.chip) if device.target else contextlib.nullcontext()
         with tracing_for(device.chip), abilities:
             lowered = jitted.lower(*self._split(shapes))
-        options = (UNTUNED | target.CUDNN_OPTIONS if device.target else {}) | (options or {})
+        options = (UNTUNED | target.OPTIONS if device.target else {}) | (options or {})
         self._compiled, self._is_tuned = _compile(lowered, device, options)
         self.compile_s = time.perf_counter() - start
         arguments, self.added_bytes, self.aliased_bytes = _sizes(self._compiled)
