@@ -38,26 +38,26 @@ def over_chunks(
     batch, length, *rest = inputs[0].shape
     if length <= chunk:
         return step(state, inputs)
+    count = -(-length // chunk)
     shapes = [(len(x), chunk, *x.shape[2:]) for x in inputs]
 
-    def in_chunks(x: Shaped[Array, "#B T ..."]) -> Shaped[Array, "chunks #B flat"]:
+    def in_chunks(x: Shaped[Array, "#B T ..."]) -> Shaped[Array, "chunks flat"]:
         # Flat, or a GPU's compiler would turn whole inputs round to suit one chunk's matmuls.
         padded = jnp.pad(x.reshape(len(x), length, -1), [(0, 0), (0, -length % chunk), (0, 0)])
-        return padded.reshape(len(x), -1, chunk * padded.shape[-1]).swapaxes(0, 1)
+        return padded.reshape(len(x), count, -1).swapaxes(0, 1).reshape(count, -1)
 
     def flat_step(state: PyTree, flat: Sequence[Array]) -> tuple[PyTree, Array]:
         state, out = step(state, list(map(jnp.reshape, flat, shapes)))
-        return state, out.reshape(batch, -1)
+        return state, out.ravel()
 
     state, out = _scan(flat_step, state, list(map(in_chunks, inputs)))
-    return state, out.swapaxes(0, 1).reshape(batch, -1, *rest)[:, :length]
+    return state, out.reshape(count, batch, -1).swapaxes(0, 1).reshape(batch, -1, *rest)[:, :length]
 
 
 def copied_bytes(inputs: int, output: int, length: int, chunk: int, batch: int, chip: Chip) -> int:
-    """What `over_chunks` holds for inputs and an output of these sizes."""
+    """What `over_chunks` holds for one sequence's inputs and output of these sizes."""
     if length <= chunk:
         return 0
-    padded = inputs + output if length % chunk else 0
-    if chip == CPU and (batch > 1 or padded):  # there it takes copies to put the chunks first, and back
-        return inputs + output + (output if padded else 0)
-    return padded
+    if length % chunk:  # padded copies of both, and on a CPU one more to cut the output back
+        return inputs + output * (2 if chip == CPU else 1)
+    return inputs if batch > 1 else 0  # one sequence's chunks are in order already

@@ -2,7 +2,7 @@
 
 from tokattn.theory import mlps
 from tokattn.theory.blocks import SCORE_BYTES
-from tokattn.theory.chip import CPU, Chip
+from tokattn.theory.chip import CPU, Chip, widens
 from tokattn.theory.config import AttentionCosts, ModelConfig
 
 FUSED_ACTIVATIONS = ("gelu", "relu")  # an accelerator applies these as the matmul writes
@@ -13,7 +13,8 @@ def mlp_token_bytes(config: ModelConfig, chip: Chip) -> int:
     hidden, item = mlps.widest(config), config.item_bytes
     if chip != CPU and config.mlp in FUSED_ACTIVATIONS:
         return (config.d_model + hidden) * item  # then its input and its result are the most
-    first = SCORE_BYTES if chip == CPU and config.mlp_bias else item  # a bias is added before narrowing
+    adds_bias_apart = chip == CPU and config.mlp_bias and config.mlp != "relu"  # before narrowing
+    first = SCORE_BYTES if adds_bias_apart or widens(chip, config.dtype) else item
     return hidden * (config.mlp_inputs * first + item)
 
 

@@ -1,5 +1,7 @@
 """What a program and a formula need to know of the device that they are for."""
 
+import functools
+import importlib.metadata
 from dataclasses import dataclass
 
 AMPERE, HOPPER = 80, 90
@@ -28,3 +30,9 @@ class Chip:
 
 
 CPU = Chip("cpu")
+
+
+@functools.cache
+def widens(chip: Chip, dtype: str) -> bool:
+    """Whether XLA works on float32 copies of whole 16-bit arrays, as it does on a CPU in JAX 0.10."""
+    return chip == CPU and dtype != "float32" and importlib.metadata.version("jaxlib").startswith("0.10.")

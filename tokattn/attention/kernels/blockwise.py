@@ -17,7 +17,7 @@ from tokattn.attention.heads import blank_like, mix, products, stack
 from tokattn.attention.kernels import Kernel, Problem, naive
 from tokattn.attention.mask import EMPTY, HIDDEN, Mask, View
 from tokattn.theory.blocks import SCORE_BYTES
-from tokattn.theory.chip import AMPERE, CPU, Chip
+from tokattn.theory.chip import AMPERE, CPU, Chip, widens
 
 Carry = TypeVar("Carry")
 Arrays = tuple[Array, ...]
@@ -200,7 +200,8 @@ def scratch_bytes(problem: Problem, chip: Chip) -> int:
     running_sums = problem.heads * (rows * problem.value_dim + problem.queries) * SCORE_BYTES
     # A block of Q, and one of K or V, with the heads first. An accelerator also turns all three round whole.
     blocks = problem.heads * rows * problem.key_dim + problem.kv_heads * columns * problem.value_dim
-    return scores + running_sums + blocks * problem.item_bytes + (0 if chip == CPU else problem.input_bytes)
+    copies = 2 if widens(chip, problem.dtype) else 0 if chip == CPU else 1
+    return scores + running_sums + blocks * problem.item_bytes + copies * problem.input_bytes
 
 
 with_log_total.defvjp(forward, backward)

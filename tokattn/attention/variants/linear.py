@@ -18,7 +18,7 @@ from tokattn.attention.positions import Span, rotate
 from tokattn.attention.variant import Core, Mixer, Projected
 from tokattn.errors import Unsupported, require_count
 from tokattn.theory import blocks
-from tokattn.theory.chip import CPU, Chip
+from tokattn.theory.chip import Chip, widens
 from tokattn.theory.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -66,11 +66,14 @@ class Linear(Projected):
 
     def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
         chunk = min(context, self.chunk)
-        vectors = 1 if chip == CPU else 5  # that a token holds in float32, beside its two rows of scores
-        one_chunk = config.heads * chunk * (2 * chunk + vectors * config.head_dim) * blocks.SCORE_BYTES
+        # Each token of a chunk has two rows of scores, and about five vectors.
+        one_chunk = config.heads * chunk * (2 * chunk + 5 * config.head_dim) * blocks.SCORE_BYTES
         inputs = context * config.qkv_dim * config.item_bytes
         output = context * config.heads * config.head_dim * config.item_bytes
-        return batch * (one_chunk + output + chunks.copied_bytes(inputs, output, context, chunk, batch, chip))
+        copies = chunks.copied_bytes(inputs, output, context, chunk, batch, chip)
+        if widens(chip, config.dtype):
+            copies = 2 * inputs + (output if copies else 0)
+        return batch * (one_chunk + output + copies)
 
     def core(self, config: ModelConfig, batch: int, context: int) -> Core:
         def attend(q: Array, k: Array, v: Array) -> Array:
