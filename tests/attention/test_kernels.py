@@ -82,6 +82,7 @@ def test_16_bits_match_float64(kernel, mask):
 
 
 @pytest.mark.parametrize("settings", [{"head_dim": 256}, {"attention": "latent"}, {"attention": "sliding"}])
+@pytest.mark.slow
 def test_what_auto_takes_here_has_naives_gradients_at_an_odd_length(settings):
     config = find("tiny", dtype=platform.attached().half_dtype, kv_heads=2, **settings).config
     kernel_check.agrees(config, gradients=True)  # it raises if they differ

@@ -89,6 +89,7 @@ def test_splash_values_and_gradients_equal_naive(monkeypatch, mask, length, dtyp
         ("float32", "default", "DEFAULT"),
     ],
 )
+@pytest.mark.slow
 def test_only_float32_is_multiplied_at_the_highest_precision(wrap, dtype, asked, expected):
     x = jax.ShapeDtypeStruct((1, 128, 2, 64), dtype)
 
@@ -139,6 +140,7 @@ SMALL_MASKS = {
 
 
 @pytest.mark.parametrize("name", SMALL_MASKS)
+@pytest.mark.slow
 def test_the_kernels_tables_are_those_that_jax_makes_from_the_whole_square(name):
     """The tables are not public, so this also fails if JAX changes them."""
     mask, positions = SMALL_MASKS[name], np.arange(64, dtype=np.int32)

@@ -51,6 +51,7 @@ def test_auto_and_the_dtype_follow_the_device(run, monkeypatch, experiment, chip
     assert {(point.axes["kernel"], point.axes["dtype"]) for point in plans[0].points} == {expected}
 
 
+@pytest.mark.slow
 def test_a_hit_in_the_prefix_cache_is_not_pinned_to_the_fused_kernel(run, on):
     on(H100)
     results = run(
@@ -85,6 +86,7 @@ def without_a_gradient_for_keys(q, k, v, view):
         (crashing, "CUDNN_STATUS_NOT_SUPPORTED"),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_that_fails_its_check_costs_only_its_own_rows(run, on, fused, reason):
     settings = ["model=micro", "context=8", "sweep.kernel=[auto,naive]", "limits.isolate=false"]
     settings += ["attention=sliding", "window=4096"]
@@ -105,6 +107,7 @@ def test_the_cache_is_weighed_whatever_the_fused_kernel_does(run, on):
     assert (row.status, row.kernel) == ("ok", "blockwise")
 
 
+@pytest.mark.slow
 def test_gradients_are_checked_where_they_will_be_used(run, on):
     on(H100, fused=without_a_gradient_for_keys)
     (row,) = run("context_sweep", *IN_PROCESS, "context=8", "kernel=auto", "training=true").table.itertuples()
@@ -127,6 +130,7 @@ LONG = [*IN_PROCESS, "model.layers=1", "context=4096", "kernel=naive"]
 
 
 @pytest.mark.parametrize("message", [GPU_IS_FULL, TUNING_FAILED])
+@pytest.mark.slow
 def test_a_point_that_a_gpu_cannot_tune_is_skipped_with_its_sizes(run, on, monkeypatch, message):
     on(H100, memory_bytes=10**8)
     fail_to_compile(monkeypatch, message, unless_untuned=True)
@@ -141,6 +145,7 @@ def test_a_point_that_a_gpu_cannot_tune_is_skipped_with_its_sizes(run, on, monke
     ("message", "status", "reason"),
     [(GPU_IS_FULL, "skipped", "autotune_level=0"), (TUNING_FAILED, "error", "Autotuning failed")],
 )
+@pytest.mark.slow
 def test_a_point_that_fits_is_never_timed_untuned(run, on, monkeypatch, message, status, reason):
     on(H100)
     fail_to_compile(monkeypatch, message, unless_untuned=True)

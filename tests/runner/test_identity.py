@@ -95,6 +95,7 @@ def test_a_training_run_of_format_1_resumes(run, tmp_path):
     assert tokattn.read_results(first.folder).experiment is train.EXPERIMENT
 
 
+@pytest.mark.slow
 def test_training_is_the_same_run_whether_its_kernel_was_named_or_chosen(run):
     settings = [*MICRO_MODEL[1:], "limits.isolate=false", "batch=2", "context=32", "train.steps=1"]
     chosen, named = (

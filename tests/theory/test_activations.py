@@ -15,6 +15,7 @@ def test_within_a_tenth(dtype, model, context, batch, settings):
 
 
 @pytest.mark.parametrize("attention", ["sliding", "linear"])
+@pytest.mark.slow
 def test_what_a_prefill_holds_does_not_grow_with_the_depth(attention):
     shallow, deep = (
         programs.prefill(

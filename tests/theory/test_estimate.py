@@ -109,6 +109,7 @@ def test_a_dtype_without_a_rate_has_bytes_but_no_times():
     estimate = llama(hardware="t4", dtype="bfloat16")
     assert estimate.kv_bytes and estimate.prefill_roofline_s is None
     assert "dtype=float16" in estimate.notes[0]
+    assert "emulates bfloat16" in estimate.notes[1]
 
 
 @pytest.mark.parametrize(

@@ -103,10 +103,10 @@ def _assumptions(config: ModelConfig, hardware: Hardware) -> Iterator[str]:
         )
     if config.experts:
         yield "Traffic for more than one token assumes that they choose experts evenly and independently."
-    if config.dtype == "bfloat16" and hardware.chip.is_before_ampere:
-        yield f"{hardware.name} emulates bfloat16 with float32 copies, which the peak here leaves out."
     if config.dtype not in hardware.flops_per_s:
         yield (
             f"{hardware.name} states no {config.dtype} rate, so times are empty: "
             f"use dtype={hardware.usual_dtype}."
         )
+    if config.dtype == "bfloat16" and hardware.chip.is_before_ampere:
+        yield f"{hardware.name} emulates bfloat16 with float32 copies, which the peak here leaves out."
