@@ -13,6 +13,7 @@ from tokattn.measure.quantities import Row
 from tokattn.theory import costs
 
 WITHIN = 1.04  # a length this much longer than the answer does not fit
+PAST_A_BUMP = 1.1
 GUIDED_STEPS = 6  # then it halves the gap, in case the formula is no guide
 # These programs never run. Buffers are assigned before machine code is made, and tuning would allocate them.
 NEVER_RUN = {"cpu": {"xla_backend_optimization_level": 0}, "gpu": UNTUNED}
@@ -24,9 +25,11 @@ def _rounded(length: int) -> int:
     return length // step * step
 
 
-def search(compiled: Callable[[int], float], formula: Callable[[int], float], memory_bytes: float) -> int:
+def search(
+    compiled: Callable[[int], float], formula: Callable[[int], float], memory_bytes: float, fits: int = 0
+) -> int:
     """The longest length whose `compiled` bytes fit. Each try is a compile, so the formula guides it."""
-    fits, fails, scale, steps = 0, costs.MAX_CONTEXT + 1, 1.0, 0
+    fails, scale, steps = costs.MAX_CONTEXT + 1, 1.0, 0
     while fails > (shortest := max(_rounded(int(WITHIN * fits)), fits + 1)):
         if steps < GUIDED_STEPS:
             guess = costs.largest(lambda length: scale * formula(length) <= memory_bytes)  # noqa: B023
@@ -36,6 +39,10 @@ def search(compiled: Callable[[int], float], formula: Callable[[int], float], me
         needed = compiled(length)
         fits, fails = (length, fails) if needed <= memory_bytes else (fits, length)
         scale, steps = needed / formula(length), steps + 1
+    # Memory can fall as a prompt outgrows one block, so an answer well short of the formula's may be a bump.
+    beyond = min(int(PAST_A_BUMP * fails), costs.MAX_CONTEXT)
+    if beyond > fails and formula(beyond) <= memory_bytes and compiled(beyond) <= memory_bytes:
+        return search(compiled, formula, memory_bytes, beyond)
     return fits
 
 
