@@ -155,6 +155,11 @@ def rise(call: Callable[[], Any], compiled_bytes: int | None = None) -> tuple[An
             gc.enable()
 
 
+def whole_bytes(shapes: Any) -> int:
+    """What arrays of these shapes would take, before any is made."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
+
 def buffer_bytes(tree: Any) -> int:
     """What one device holds of these arrays."""
     return sum(leaf.addressable_data(0).on_device_size_in_bytes() for leaf in jax.tree.leaves(tree))

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from tokattn.devices import memory
 from tokattn.devices.device import Device
 from tokattn.errors import UserError
-from tokattn.measure import compile_only
 from tokattn.measure.bench import Bench
 from tokattn.measure.logit_error import logit_error
 from tokattn.measure.model_point import ModelPoint
@@ -94,8 +94,8 @@ def compile_for_target(point: ModelPoint, bench: Bench) -> Iterator[Row]:
     """It fits if the cache and the weights do."""
     program = Program(bench.device, allocation(point))
     yield from formulas(point)
-    needed = program.peak_bytes + compile_only.whole_bytes(abstract_model(point.config))
-    cache = compile_only.whole_bytes(program.outputs.layers)
+    needed = program.peak_bytes + memory.whole_bytes(abstract_model(point.config))
+    cache = memory.whole_bytes(program.outputs.layers)
     yield {"kv": Size("compiled", cache), "fits": needed <= bench.device.memory_bytes}
 
 
@@ -104,7 +104,7 @@ def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
     yield from formulas(point)
     if trained := point.inputs:
         yield logit_error(trained, point, bench)
-    bench.require_room(compile_only.whole_bytes(jax.eval_shape(allocate)))
+    bench.require_room(memory.whole_bytes(jax.eval_shape(allocate)))
     yield {"kv": Size("measured", allocate().nbytes)}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from tokattn.devices import memory
 from tokattn.measure import inference, stages
 from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint, kernel_label
@@ -14,10 +15,6 @@ from tokattn.measure.program import Program
 from tokattn.measure.quantities import Row, Size
 from tokattn.model.sharding import place_weights
 from tokattn.model.transformer import abstract_model
-
-
-def whole_bytes(shapes: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
 def shard_bytes(shapes: Any) -> int:
@@ -46,7 +43,7 @@ def whole_model(point: ModelPoint, bench: Bench) -> Iterator[Row]:
         prefill = stages.Prefill(point, bench)
         _, cache = prefill.program.outputs
         layers = cache and cache.layers
-        yield prefill.columns | {"kv": Size("compiled", whole_bytes(layers))}
+        yield prefill.columns | {"kv": Size("compiled", memory.whole_bytes(layers))}
         decoding = stages.Decode(point, bench)
         yield decoding.columns
         programs = [prefill.program, decoding.program]

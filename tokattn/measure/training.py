@@ -56,7 +56,7 @@ def measure_step(point: ModelPoint, bench: Bench, model: Transformer) -> Iterato
 
 
 def trainer(point: ModelPoint, bench: Bench, data: Data, recipe: Recipe) -> training.Trainer:
-    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(abstract_model(point.config)))
+    held = memory.whole_bytes(abstract_model(point.config))
     bench.require_room(held + 12 * held // point.config.item_bytes)  # float32 weights and two moments
     model = stages.weights(point, bench)
     run = training.Trainer(model, data, recipe, point.batch, point.context, point.seed)

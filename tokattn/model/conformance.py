@@ -17,7 +17,7 @@ from tokattn.attention.mask import Mask
 from tokattn.attention.mask_variant import MaskVariant
 from tokattn.attention.positions import Span
 from tokattn.attention.variant import Variant
-from tokattn.devices import platform
+from tokattn.devices import memory, platform
 from tokattn.errors import Unsupported, UserError, first_line
 from tokattn.model.source import build_config
 from tokattn.theory.config import ModelConfig
@@ -116,7 +116,7 @@ class Trial:
                 yield f"pairs says {declared:,} at {self.length:,} tokens, but the mask has {real:,}"
         for context in (3, self.length, 2**20):
             cache = jax.eval_shape(lambda layer, context=context: layer.init_cache(1, context), self.layer)
-            real = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+            real = memory.whole_bytes(cache)
             if (declared := self.variant.cache_bytes(self.config, context)) not in (None, real):
                 yield f"cache_bytes says {declared:,} at {context:,} tokens, but the buffers take {real:,}"
                 return
