@@ -20,6 +20,8 @@ _HOMES = {
     "Span": "attention.positions",
     "ModelConfig": "theory.config",
     "Variant": "attention.variant",
+    "Recurrent": "attention.recurrent",
+    "Projections": "attention.projections",
     "PrefixCache": "prompt_cache.engine",
     "bill": "prompt_cache.billing.bill",
     "run_experiment": "runner.launch",

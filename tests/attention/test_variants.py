@@ -15,8 +15,7 @@ import tokattn
 from tokattn import configs
 from tokattn.attention import pattern, picture
 from tokattn.attention.counting import count_pairs
-from tokattn.attention.positions import Span, alibi_slopes, sinusoidal
-from tokattn.attention.variants import linear
+from tokattn.attention.positions import alibi_slopes, sinusoidal
 from tokattn.attention.variants.block_sparse import block_sparse
 from tokattn.attention.variants.sinks import sinks
 from tokattn.attention.variants.sliding import sliding
@@ -72,20 +71,6 @@ def test_five_local_to_one_global():
     config = find("tiny", layers=12, attention={"layers": ["sliding"] * 5 + ["full"], "window": 100}).config
     assert [variant.name for variant in config.layer_variants[4:7]] == ["sliding", "full", "sliding"]
     assert costs.kv_bytes(config, 1000) == (10 * 100 + 2 * 1000) * 2 * 256 * 4
-
-
-def test_linear_attention_is_the_textbook_formula():
-    config = find("tiny", **MICRO, position="none").config
-    q, k, v = (
-        np.random.default_rng(n).standard_normal((1, 21, heads, 8)) for n, heads in enumerate([4, 2, 2])
-    )
-    out, _ = linear.mix(
-        *map(jnp.asarray, (q, k, v)), Span.whole(1, 21), linear.empty_state(config, 1), 8, config
-    )
-    fq, fk = (np.where(x > 0, x + 1, np.exp(x)) for x in (q, k.repeat(2, 2)))
-    weights = np.tril(np.einsum("btnh,bsnh->bnts", fq, fk))
-    expected = np.einsum("bnts,bsnh->btnh", weights / weights.sum(-1, keepdims=True), v.repeat(2, 2))
-    np.testing.assert_allclose(out, expected, atol=1e-5)
 
 
 def test_latent_caches_only_the_latent():

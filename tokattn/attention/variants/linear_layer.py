@@ -4,7 +4,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from tokattn.attention.positions import Span
-from tokattn.attention.softmax import Projections
+from tokattn.attention.projections import Projections
 from tokattn.attention.variants.linear import State, empty_state, mix
 from tokattn.theory.config import ModelConfig
 
