@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from tokattn.attention.cache import TokenStore
 from tokattn.attention.mask import EMPTY, Keep, Mask
 from tokattn.attention.positions import Span
+from tokattn.attention.storage import Codec
 
 WIDTH, CAPACITY = 9, 64
 extend = jax.jit(TokenStore.extend)
@@ -16,8 +17,8 @@ chunks = st.lists(st.tuples(st.integers(1, WIDTH), st.integers(1, WIDTH)), min_s
 @given(st.sampled_from([None, Keep(last=1), Keep(last=4), Keep(last=5, first=2)]), chunks)
 def test_every_query_is_offered_exactly_its_keys(keep, counts):
     """Each vector holds its own position, so a slot that is wrong, stale or padding shows."""
-    store, start = TokenStore.empty(2, CAPACITY, 3, 1, "float32", keep), np.zeros(2, np.int32)
-    assert store.values.shape[1] == (keep.size if keep else CAPACITY)
+    store, start = TokenStore.empty(2, CAPACITY, 3, Codec("float32", 1), keep), np.zeros(2, np.int32)
+    assert store.slots == (keep.size if keep else CAPACITY)
     for count in map(np.int32, counts):
         span = Span(start, count, 1 if count.max() == 1 else WIDTH, fresh=not start.any())
         new = np.where(span.real, span.positions, -1).astype(np.float32)[..., None, None].repeat(3, 2)
@@ -35,8 +36,8 @@ def test_every_query_is_offered_exactly_its_keys(keep, counts):
 def test_int8_stores_eight_bits_and_a_scale():
     new = np.random.default_rng(0).standard_normal((1, 5, 2, 16)).astype(np.float32)
     new[0, 0] = 0
-    values, _, store = extend(TokenStore.empty(1, 8, 2, 16, "int8", None), new, Span.whole(1, 5))
-    assert store.values.dtype == np.int8
+    values, _, store = extend(TokenStore.empty(1, 8, 2, Codec("int8", 16)), new, Span.whole(1, 5))
+    assert store.arrays[0].dtype == np.int8
     assert 0 < np.abs(values - new).max() <= np.abs(new).max() / 254 + 1e-6
     np.testing.assert_allclose(store.read(np.float32)[:, :5], values, rtol=1e-6)
     assert store.positions(np.array([5])).tolist() == [[0, 1, 2, 3, 4, EMPTY, EMPTY, EMPTY]]

@@ -8,8 +8,9 @@ import pytest
 
 import tokattn
 from tokattn.attention import kernels
-from tokattn.attention.kernels import Problem, cudnn, naive
-from tokattn.attention.mask import Keep, Mask, View
+from tokattn.attention.kernels import Workload, cudnn, naive
+from tokattn.attention.mask import Keep, Mask
+from tokattn.attention.scoring import Scoring
 from tokattn.attention.variants.block_sparse import block_sparse
 from tokattn.attention.variants.sinks import sinks
 from tokattn.attention.variants.sliding import sliding
@@ -91,8 +92,8 @@ def test_what_auto_takes_here_has_naives_gradients_at_an_odd_length(settings):
 @pytest.mark.parametrize("kernel", PORTABLE)
 def test_alibi(kernel):
     (q, k, v), slopes, positions = inputs(301, 301), (0.5, 0.1, 0.01, 0.001), jnp.arange(301)[None]
-    view = View(positions, positions, Mask(), 8**-0.5, slopes, aligned=True)
-    out = jax.jit(kernels.run, static_argnums=0)(kernel, q, k, v, view)
+    scoring = Scoring(positions, positions, Mask(), 8**-0.5, slopes, aligned=True)
+    out = jax.jit(kernels.run, static_argnums=0)(kernel, q, k, v, scoring)
     np.testing.assert_allclose(out, reference(q, k, v, lambda q, k: True, slopes), atol=5e-5)
 
 
@@ -155,9 +156,9 @@ T4, A100, H100, B200, AMD = (Chip("gpu", capability) for capability in (75, 80, 
     ],
 )
 def test_auto_follows_the_chips_abilities(changes, fused_on):
-    problem = dataclasses.replace(Problem(512, 512, 4, 4, 64, 64, "bfloat16", Mask()), **changes)
+    workload = dataclasses.replace(Workload(512, 512, 4, 4, 64, 64, "bfloat16", Mask()), **changes)
     for chip in (CPU, T4, A100, H100, B200, AMD):
-        assert kernels.choose("auto", problem, chip) == ("cudnn" if chip in fused_on else "blockwise"), chip
+        assert kernels.choose("auto", workload, chip) == ("cudnn" if chip in fused_on else "blockwise"), chip
 
 
 @pytest.mark.parametrize(
@@ -166,7 +167,7 @@ def test_auto_follows_the_chips_abilities(changes, fused_on):
 )
 def test_a_kernel_that_the_chip_cannot_run_is_refused(kernel, chip, message):
     with pytest.raises(tokattn.Unsupported, match=message):
-        kernels.choose(kernel, Problem(512, 512, 4, 4, 64, 64, "bfloat16", Mask()), chip)
+        kernels.choose(kernel, Workload(512, 512, 4, 4, 64, 64, "bfloat16", Mask()), chip)
 
 
 @pytest.mark.parametrize("length", [9, 10])
@@ -180,11 +181,11 @@ def test_cudnn_is_given_its_window_and_an_even_length_for_gradients(monkeypatch,
 
     monkeypatch.setattr(cudnn, "causal", stand_in)
     positions, qkv = jnp.arange(length)[None], inputs(length, length)
-    view = View(positions, positions, Mask(Keep(last=4)), 0.3, aligned=True)
-    np.testing.assert_allclose(cudnn.attend(*qkv, view), naive.attend(*qkv, view), atol=1e-5)
+    scoring = Scoring(positions, positions, Mask(Keep(last=4)), 0.3, aligned=True)
+    np.testing.assert_allclose(cudnn.attend(*qkv, scoring), naive.attend(*qkv, scoring), atol=1e-5)
     assert lengths == [length]
     ours, theirs = (
-        jax.grad(lambda *qkv, kernel=kernel: jnp.sin(kernel.attend(*qkv, view)).sum(), (0, 1, 2))(*qkv)
+        jax.grad(lambda *qkv, kernel=kernel: jnp.sin(kernel.attend(*qkv, scoring)).sum(), (0, 1, 2))(*qkv)
         for kernel in (cudnn, naive)
     )
     assert lengths == [length, 10]

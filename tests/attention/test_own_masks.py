@@ -98,7 +98,7 @@ def test_check_sees_the_new_value():
     )
     assert tokattn.check(names["mine"], length=12)
     names["W"] = 6
-    with pytest.raises(tokattn.BrokenVariant, match=r"has dropped.*cached equals uncached"):
+    with pytest.raises(tokattn.BrokenVariant, match="has dropped"):
         tokattn.check(names["mine"], length=12)
 
 

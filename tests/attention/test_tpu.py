@@ -9,11 +9,12 @@ import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.extend.core import jaxprs_in_params
 from support import MICRO
+from tokattn.attention.mask_variant import mask_variant
 
 from tokattn.attention import mask_blocks
 from tokattn.attention.kernels import naive, splash
-from tokattn.attention.mask import Mask, View
-from tokattn.attention.mask_variant import mask_variant
+from tokattn.attention.mask import Mask
+from tokattn.attention.scoring import Scoring
 from tokattn.attention.variants.block_sparse import block_sparse
 from tokattn.attention.variants.sinks import sinks
 from tokattn.attention.variants.sliding import sliding
@@ -38,8 +39,8 @@ def own(function):
 def outputs(attend, mask, q, k, v):
     """The values, and the gradients of q, k and v."""
     positions = np.arange(q.shape[1])[None]
-    view = View(positions, positions, mask, 0.25, None, True)
-    out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, view), q, k, v)
+    scoring = Scoring(positions, positions, mask, 0.25, None, True)
+    out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, scoring), q, k, v)
     return out, *pull_back(jnp.cos(out))
 
 
@@ -93,11 +94,11 @@ def test_splash_values_and_gradients_equal_naive(monkeypatch, mask, length, dtyp
 def test_only_float32_is_multiplied_at_the_highest_precision(wrap, dtype, asked, expected):
     x = jax.ShapeDtypeStruct((1, 128, 2, 64), dtype)
 
-    def attend(q, k, v, view):
-        return wrap(lambda *qkv: splash.attend(*qkv, view))(q, k, v)
+    def attend(q, k, v, scoring):
+        return wrap(lambda *qkv: splash.attend(*qkv, scoring))(q, k, v)
 
     def forward(q, k, v):
-        return attend(q, k, v, View(None, None, Mask(), 0.25, None, True))
+        return attend(q, k, v, Scoring(None, None, Mask(), 0.25, None, True))
 
     with jax.default_matmul_precision(asked):
         kernels = kernels_in(forward, x, x, x) + kernels_in(
@@ -172,8 +173,11 @@ def test_a_long_mask_is_evaluated_on_few_of_its_65536_blocks(monkeypatch, mask, 
     evaluated, evaluate = [], mask_blocks._evaluate
     monkeypatch.setattr(mask_blocks, "_evaluate", lambda *given: evaluated.append(1) or evaluate(*given))
     splash._tables.cache_clear()
-    x, view = jax.ShapeDtypeStruct((1, 2**17, 32, 64), jnp.bfloat16), View(None, None, mask, 1.0, None, True)
-    jax.eval_shape(lambda x: [splash.attend(x, x, x, view) for _layer in range(3)], x)
+    x, scoring = (
+        jax.ShapeDtypeStruct((1, 2**17, 32, 64), jnp.bfloat16),
+        Scoring(None, None, mask, 1.0, None, True),
+    )
+    jax.eval_shape(lambda x: [splash.attend(x, x, x, scoring) for _layer in range(3)], x)
     assert 1 <= len(evaluated) <= most
 
 

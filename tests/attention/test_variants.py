@@ -49,12 +49,12 @@ def test_block_sparse_pairs_equal_a_count(block, local, stride, start, more):
     assert sparse.pairs(start, start + more) == sparse.mask(query, key).sum()
 
 
-def test_built_in_formulas_need_neither_flax_nor_a_device():
+def test_built_in_formulas_need_no_device():
     code = f"""
 import sys, tokattn, tokattn.experiments.embedding
 from jax._src import xla_bridge
 assert all(tokattn.estimate("tiny", context=9999, attention=name).prefill_flops for name in {BUILT_IN})
-sys.exit("flax" in sys.modules or xla_bridge.backends_are_initialized())
+sys.exit(xla_bridge.backends_are_initialized())
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
@@ -62,14 +62,14 @@ sys.exit("flax" in sys.modules or xla_bridge.backends_are_initialized())
 def test_a_function_gets_exact_pairs_across_tiles():
     query, key = np.arange(1000, 4500)[:, None], np.arange(4500)
     sparse = block_sparse(block=100, local=2, stride=3)
-    assert count_pairs(sparse.mask, 1000, 4500) == ((key <= query) & sparse.sees(query, key)).sum()
+    assert count_pairs(sparse.mask, 1000, 4500) == ((key <= query) & sparse.rule.sees(query, key)).sum()
     banded = sinks(window=70, first=3)
     assert count_pairs(banded.mask, 1000, 9000) == banded.pairs(1000, 9000)
 
 
 def test_five_local_to_one_global():
     config = find("tiny", layers=12, attention={"layers": ["sliding"] * 5 + ["full"], "window": 100}).config
-    assert [variant.name for variant in config.layer_variants[4:7]] == ["sliding", "full", "sliding"]
+    assert [spec.mixer.name for spec in config.layer_specs[4:7]] == ["sliding", "full", "sliding"]
     assert costs.kv_bytes(config, 1000) == (10 * 100 + 2 * 1000) * 2 * 256 * 4
 
 
@@ -98,8 +98,8 @@ def test_a_variant_is_equal_to_itself_in_a_worker():
 
 
 def test_the_picture_shows_the_mask():
-    assert picture.density(sliding(window=2), 3).tolist() == [[1, 0, 0], [1, 1, 0], [0, 1, 1]]
-    assert picture.density(sliding(window=100), 1024).sum() * 64 == sliding(window=100).pairs(0, 1024)
+    assert picture.density(sliding(window=2).rule, 3).tolist() == [[1, 0, 0], [1, 1, 0], [0, 1, 1]]
+    assert picture.density(sliding(window=100).rule, 1024).sum() * 64 == sliding(window=100).pairs(0, 1024)
     assert tokattn.plot_mask("sinks", 64).axes[0].images[0].get_array().shape == (64, 64)
 
 

@@ -91,7 +91,9 @@ def test_a_broken_mask_is_caught(rule, options, message):
 
 
 def test_a_kernel_that_disagrees_is_caught(monkeypatch):
-    wrong = dataclasses.replace(naive.KERNEL, attend=lambda q, k, v, view: naive.attend(1.1 * q, k, v, view))
+    wrong = dataclasses.replace(
+        naive.KERNEL, attend=lambda q, k, v, scoring: naive.attend(1.1 * q, k, v, scoring)
+    )
     monkeypatch.setattr(xla, "KERNEL", wrong)
     with pytest.raises(tokattn.BrokenVariant, match=r"fails\. kernels agree: xla differs from naive"):
         tokattn.check("full", length=13)

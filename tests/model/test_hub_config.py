@@ -37,7 +37,8 @@ def test_costs_equal_those_of_the_model_that_transformers_builds(family, write):
             "params": costs.params(config),
             "cached_values": costs.kv_bytes(config, 1) // config.item_bytes,
             "keys_seen": [
-                v.cache_bytes(config, 9) // v.cache_bytes(config, 1) for v in config.layer_variants
+                spec.mixer.cache_bytes(config, 9) // spec.mixer.cache_bytes(config, 1)
+                for spec in config.layer_specs
             ],
             "token_flops": costs.forward_flops(config, 0, 1).total,
         }

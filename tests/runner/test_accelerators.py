@@ -62,20 +62,22 @@ def test_a_hit_in_the_prefix_cache_is_not_pinned_to_the_fused_kernel(run, on):
     assert any("cudnn takes only whole prompts" in finding for finding in results.report.findings)
 
 
-def off_after_the_first_block(q, k, v, view):
-    return naive.attend(q, k, v, view) * (1 + 0.1 * (view.queries >= 256))[..., None, None].astype(q.dtype)
+def off_after_the_first_block(q, k, v, scoring):
+    return naive.attend(q, k, v, scoring) * (1 + 0.1 * (scoring.queries >= 256))[..., None, None].astype(
+        q.dtype
+    )
 
 
-def without_its_window(q, k, v, view):
-    return naive.attend(q, k, v, dataclasses.replace(view, mask=Mask()))
+def without_its_window(q, k, v, scoring):
+    return naive.attend(q, k, v, dataclasses.replace(scoring, mask=Mask()))
 
 
-def crashing(q, k, v, view):
+def crashing(q, k, v, scoring):
     raise RuntimeError("CUDNN_STATUS_NOT_SUPPORTED")
 
 
-def without_a_gradient_for_keys(q, k, v, view):
-    return naive.attend(q, jax.lax.stop_gradient(k), v, view)
+def without_a_gradient_for_keys(q, k, v, scoring):
+    return naive.attend(q, jax.lax.stop_gradient(k), v, scoring)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 
 from tokattn.errors import UserError
 from tokattn.model.source import build_config
-from tokattn.theory import costs, mlps
-from tokattn.theory.config import Experts
+from tokattn.theory import costs
+from tokattn.theory.layers import Experts
 
 SHAPE = {"vocab_size": 32000, "d_model": 4096, "layers": 32, "heads": 32, "kv_heads": 8, "mlp_dim": 14336}
 MISTRAL = build_config(SHAPE)
@@ -29,7 +29,7 @@ def test_a_step_reads_the_active_experts_and_one_embedding_row():
 def test_idle_experts_match_a_simulated_router(tokens):
     chosen = np.random.default_rng(0).random((4000, tokens, 8)).argsort()[..., :2]
     idle = np.mean([8 - len(set(trial.flat)) for trial in chosen])
-    assert mlps.idle_params(MIXTRAL, tokens) / (32 * EXPERT) == pytest.approx(idle, abs=0.05)
+    assert costs.idle_params(MIXTRAL, tokens) / (32 * EXPERT) == pytest.approx(idle, abs=0.05)
 
 
 def test_experts_fill_as_much_memory_as_one_mlp_of_their_joint_width():
@@ -39,11 +39,11 @@ def test_experts_fill_as_much_memory_as_one_mlp_of_their_joint_width():
 
 
 def test_experts_widen_with_the_model():
-    assert MIXTRAL.with_width(8192).experts.dim == 2 * 14336
+    assert MIXTRAL.with_width(8192).extras.experts.dim == 2 * 14336
 
 
 def test_what_only_the_formulas_read_is_marked_for_the_engine_to_refuse():
     assert MISTRAL.unimplemented == ()
-    assert dataclasses.replace(MIXTRAL, norms_per_layer=4).unimplemented == ("experts", "norms_per_layer")
+    assert MIXTRAL.changed(norms_per_layer=4).unimplemented == ("experts", "norms_per_layer")
     with pytest.raises(UserError, match="experts is not a setting"):
         build_config(SHAPE | {"experts": 8})

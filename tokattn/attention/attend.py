@@ -1,16 +1,21 @@
 """Attention by itself, on arrays."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float
 
 from tokattn.attention import kernels, pattern
-from tokattn.attention.mask import Mask, View
-from tokattn.attention.mask_variant import MaskVariant
+from tokattn.attention.digests import jaxpr_digest
+from tokattn.attention.positions import Span
+from tokattn.attention.softmax import Attention, Inputs
+from tokattn.attention.softmax_variant import Softmax
 from tokattn.errors import UserError
+from tokattn.theory.config import ModelConfig
 
 
 def attend(
@@ -24,29 +29,60 @@ def attend(
 ) -> Float[Array, "B T N V"]:
     """Causal attention. With fewer queries than keys, the queries are the last T tokens.
 
-    `attention` is a mask variant; the default is full attention. `scale` defaults to H ** -0.5.
+    `attention` is a variant with no weights of its own; the default is full. `scale` defaults to H ** -0.5.
     """
-    fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and min(q.size, v.size) > 0
-    if not (
-        fits and q.shape[::3] == k.shape[::3] and q.shape[1] <= k.shape[1] and q.shape[2] % k.shape[2] == 0
-    ):
-        raise UserError(
-            "attend needs q [B, T, N, H], k [B, S, K, H] and v [B, S, K, V], with T ≤ S and K dividing N; "
-            f"got {q.shape}, {k.shape} and {v.shape}"
-        )
+    _require_shapes(q, k, v)
     if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
         raise UserError(f"q, k and v must share one floating dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
-    mask = Mask()
-    if attention is not None:
-        variants = pattern.resolve(attention)
-        if len(variants) != 1 or not isinstance(variants[0], MaskVariant):
-            raise UserError("attend takes one mask variant; others have weights, so they need a model")
-        mask = variants[0].mask
-    return _attend(q, k, v, kernel, mask, q.shape[-1] ** -0.5 if scale is None else float(scale))
+    variants = pattern.resolve(attention or "full")
+    variant = variants[0].pinned() if len(variants) == 1 else None
+    if type(variant) is not Softmax or any(part.has("params") or part.has("index") for part in variant.parts):
+        raise UserError("attend takes one softmax variant with no weights of its own: others need a model")
+    if variant.eviction and q.shape[1] < k.shape[1]:
+        raise UserError(f"attention {variant.name} evicts by what every query saw: give as many as keys")
+    if not variant.uses_kernel() and kernel != "auto":
+        raise UserError(f"attention {variant.name} brings its own kernel: leave kernel out")
+    if variant.rule:
+        variant.rule.require_sound()
+    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    # A user's function may read a global, so its jaxpr is part of the key of the compiled program.
+    traced = functools.partial(_attend, kernel=kernel, variant=variant, scale=scale)
+    digest = jaxpr_digest(jax.make_jaxpr(traced)(q, k, v)) if variant.is_opaque else None
+    return _compiled(q, k, v, kernel, variant, scale, digest)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _attend(q: Array, k: Array, v: Array, kernel: str, mask: Mask, scale: float) -> Array:
-    keys = jnp.arange(k.shape[1])[None]
-    view = View(keys[:, -q.shape[1] :], keys, mask, scale, aligned=q.shape[1] == k.shape[1])
-    return kernels.run(kernel, q, k, v, view)
+def _require_shapes(q: Array, k: Array, v: Array) -> None:
+    if q.ndim == k.ndim == v.ndim == 4 and q.size and v.size:
+        batch, queries, heads, size = q.shape
+        _, keys, kv_heads, _ = v.shape
+        agree = k.shape == (batch, keys, kv_heads, size) and len(v) == batch
+        if agree and queries <= keys and heads % kv_heads == 0:
+            return
+    raise UserError(
+        "attend needs q [B, T, N, H], k [B, S, K, H] and v [B, S, K, V], with T ≤ S and K dividing N; "
+        f"got {q.shape}, {k.shape} and {v.shape}"
+    )
+
+
+def _attend(q: Array, k: Array, v: Array, kernel: str, variant: Softmax, scale: float) -> Array:
+    (batch, queries, heads, size), (_, keys, kv_heads, _) = q.shape, k.shape
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": size, "position": "none", "kernel": kernel}
+    unused = dict.fromkeys(("vocab_size", "d_model", "layers", "mlp_dim"), 1)
+    config = ModelConfig.of(name="attend", attention=(variant,), dtype=q.dtype.name, **shape, **unused)
+    parts = variant.parts_for(config)
+    codecs = (parts.codecs[0], dataclasses.replace(parts.codecs[1], size=v.shape[-1]))
+    layer = Attention(dataclasses.replace(parts, codecs=codecs), config, nnx.Rngs(0))
+    if queries < keys and (workload := variant.workload(config, keys)) and not workload.needs_log_total:
+        positions = jnp.arange(keys)[None]
+        scoring = layer.scoring(positions[:, -queries:], positions, scale)
+        return kernels.run(kernel, q, codecs[0].rounded(k), codecs[1].rounded(v), scoring)
+    padded = jnp.pad(q, [(0, 0), (keys - queries, 0), (0, 0), (0, 0)])
+    out, _ = layer(Inputs(lambda positions: padded, (k, v), scale), Span.whole(batch, keys), None)
+    return out[:, -queries:]
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _compiled(
+    q: Array, k: Array, v: Array, kernel: str, variant: Softmax, scale: float, digest: str | None
+) -> Array:
+    return _attend(q, k, v, kernel, variant, scale)

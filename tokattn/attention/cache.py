@@ -6,6 +6,7 @@ ring. A slot's position follows from the sequence's length, so the store holds n
 
 import dataclasses
 from dataclasses import dataclass, field
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,60 +15,80 @@ from jaxtyping import Array, Float, Int, Shaped
 from tokattn.attention.heads import by_head
 from tokattn.attention.mask import EMPTY, Keep
 from tokattn.attention.positions import Span
+from tokattn.attention.storage import Codec
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TokenStore:
     # Batch and head share one axis. With two, XLA copies the whole store to write one token.
-    values: Shaped[Array, "BK S H"]
-    scales: Float[Array, "BK S 1"] | None  # int8 only: one for each vector
+    arrays: tuple[Shaped[Array, "BK S _"], ...]
+    codec: Codec = field(metadata={"static": True})
     heads: int = field(metadata={"static": True})
-    ring: Keep | None = field(metadata={"static": True})
+    ring: Keep | None = field(default=None, metadata={"static": True})
+    stride: int = field(default=1, metadata={"static": True})  # tokens to a slot: more, for blocks' summaries
 
-    @staticmethod
+    @classmethod
     def empty(
-        batch: int, capacity: int, heads: int, size: int, dtype: str, keep: Keep | None
-    ) -> "TokenStore":
+        cls, batch: int, capacity: int, heads: int, codec: Codec, keep: Keep | None = None, stride: int = 1
+    ) -> Self:
         ring = keep if keep and keep.size < capacity else None
-        shape = (batch * heads, ring.size if ring else capacity)
-        scales = jnp.zeros((*shape, 1), jnp.float32) if dtype == "int8" else None
-        return TokenStore(jnp.zeros((*shape, size), dtype), scales, heads, ring)
+        slots = ring.size if ring else -(-capacity // stride)
+        return cls(codec.zeros(batch * heads, slots), codec, heads, ring, stride)
+
+    @classmethod
+    def of(cls, vectors: Float[Array, "B T K H"]) -> Self:
+        """These vectors and no others, as they are."""
+        return cls((by_head(vectors),), Codec(vectors.dtype.name, vectors.shape[-1]), vectors.shape[2])
+
+    @property
+    def slots(self) -> int:
+        return self.arrays[0].shape[-2]
 
     def positions(self, length: Int[Array, "B"]) -> Int[Array, "B S"]:
         """The position that each slot holds when the sequence is `length` long."""
-        slot, length = jnp.arange(self.values.shape[1]), length[:, None]
+        slot, length = jnp.arange(self.slots), length[:, None]
         held = slot
         if self.ring:
             laps = (length - 1 - slot) // self.ring.last
             held = jnp.where(slot < self.ring.first, slot, slot + laps * self.ring.last)
         return jnp.where(slot < length, held, EMPTY)
 
-    def read(self, dtype: jnp.dtype) -> Float[Array, "B S K H"]:
-        values = self.values if self.scales is None else self.values * self.scales
-        return values.astype(dtype).reshape(-1, self.heads, *values.shape[1:]).swapaxes(1, 2)
+    def rows(self, dtype: jnp.dtype) -> Float[Array, "BK S H"]:
+        return self.codec.decode(self.arrays, dtype)
+
+    def read(self, dtype: jnp.dtype, slots: int | None = None) -> Float[Array, "B S K H"]:
+        """All of it, or its first `slots`."""
+        rows = self.codec.decode(tuple(array[:, :slots] for array in self.arrays), dtype)
+        return rows.reshape(-1, self.heads, *rows.shape[1:]).swapaxes(1, 2)
+
+    def take(self, slots: Int[Array, "count"], dtype: jnp.dtype) -> Float[Array, "count H"]:
+        """From one head's row, as under `vmap`. Only those slots are read and decoded."""
+        return self.codec.decode(tuple(array.at[slots].get(mode="clip") for array in self.arrays), dtype)
+
+    def written(self, new: Float[Array, "B T K H"], span: Span) -> Self:
+        write = self._write_one if span.width == 1 else self._write_many
+        pairs = zip(self.arrays, self.codec.encode(by_head(new)), strict=True)
+        return dataclasses.replace(self, arrays=tuple(write(old, fresh, span) for old, fresh in pairs))
+
+    def starting_with(self, rows: Float[Array, "BK T H"]) -> Self:
+        pairs = zip(self.arrays, self.codec.encode(rows[:, : self.slots]), strict=True)
+        return dataclasses.replace(
+            self, arrays=tuple(old.at[:, : new.shape[1]].set(new) for old, new in pairs)
+        )
 
     def extend(
         self, new: Float[Array, "B T K H"], span: Span
-    ) -> tuple[Float[Array, "B S K H"], Int[Array, "#B S"], "TokenStore"]:
+    ) -> tuple[Float[Array, "B S K H"], Int[Array, "#B S"], Self]:
         """Store `new`. Returns all that its queries may see, those tokens' positions, and the new store."""
-        incoming = self._encode(new)
-        write = self._write_one if span.width == 1 else self._write_many
-        store = jax.tree.map(lambda old, fresh: write(old, fresh, span), self, incoming)
+        store = self.written(new, span)
         if span.fresh:
-            return incoming.read(new.dtype), span.positions, store
+            return self.codec.rounded(new), span.positions, store
         if self.ring and span.width > 1:
             # The ring has just dropped tokens that this call's first queries still need.
-            both = jnp.concatenate([self.read(new.dtype), incoming.read(new.dtype)], 1)
+            both = jnp.concatenate([self.read(new.dtype), self.codec.rounded(new)], 1)
             return both, jnp.concatenate([self.positions(span.start), span.positions], 1), store
         return store.read(new.dtype), store.positions(span.stop), store
-
-    def _encode(self, new: Float[Array, "B T K H"]) -> "TokenStore":
-        values, scales = by_head(new), None
-        if self.scales is not None:
-            scales = jnp.maximum(jnp.abs(values).max(-1, keepdims=True).astype(jnp.float32), 1e-30) / 127
-            values = jnp.round(values / scales)
-        return dataclasses.replace(self, values=values.astype(self.values.dtype), scales=scales)
 
     def _write_one(
         self, old: Shaped[Array, "BK S H"], new: Shaped[Array, "BK 1 H"], span: Span

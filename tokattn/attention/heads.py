@@ -6,6 +6,15 @@ from jaxtyping import Array, Float
 
 from tokattn.devices.matmul import batched
 
+# An output over some of the keys, and the log of its softmax's denominator.
+Partial = tuple[Float[Array, "*B V"], Float[Array, "*B 1"]]
+
+
+def merge(first: Partial, second: Partial) -> Partial:
+    """The attention over both sets of keys."""
+    log_total = jnp.logaddexp(first[1], second[1])
+    return first[0] * jnp.exp(first[1] - log_total) + second[0] * jnp.exp(second[1] - log_total), log_total
+
 
 def stack(x: Float[Array, "B N T X"], kv_heads: int) -> Float[Array, "BK GT X"]:
     return x.reshape(len(x) * kv_heads, -1, x.shape[-1])

@@ -1,11 +1,9 @@
-"""Which keys a query sees: the whole of what a variant tells a kernel."""
+"""Which keys a query sees."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from tokattn.errors import require_count
 
@@ -23,6 +21,7 @@ class Keep:
 
     last: int
     first: int = 0
+    renumbered: bool = False  # positions are counted within the cache, not within the text
 
     def __post_init__(self) -> None:
         require_count(window=self.last)
@@ -31,6 +30,10 @@ class Keep:
     @property
     def size(self) -> int:
         return self.first + self.last
+
+    @property
+    def moves_sinks(self) -> bool:
+        return self.renumbered and self.first > 0
 
     def covers(self, query: Int[Array, "..."], key: Int[Array, "..."]) -> Bool[Array, "..."]:
         return (key < self.first) | (query - key < self.last)
@@ -44,41 +47,12 @@ class Mask:
     sees: Sees | None = None
 
     def __call__(self, query: Int[Array, "..."], key: Int[Array, "..."]) -> Bool[Array, "..."]:
-        past = key <= query
-        if self.sees:
-            return past & self.sees(query, key)
-        return past & self.keep.covers(query, key) if self.keep else past
+        seen = key <= query
+        if self.keep:
+            seen = seen & self.keep.covers(query, key)
+        return seen & self.sees(query, key) if self.sees else seen
 
     @property
     def is_band(self) -> bool:
         """Plain causal attention or a plain window, which fused kernels know by name."""
         return self.sees is None and not (self.keep and self.keep.first)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class View:
-    """How one call's queries look at its keys."""
-
-    queries: Int[Array, "#B T"]  # positions
-    keys: Int[Array, "#B S"]
-    mask: Mask = field(metadata={"static": True})
-    scale: float = field(metadata={"static": True})
-    slopes: tuple[float, ...] | None = field(default=None, metadata={"static": True})  # ALiBi
-    aligned: bool = field(default=False, metadata={"static": True})  # both are known to be 0..T-1
-    all_seen: bool = field(default=False, metadata={"static": True})  # no key is hidden from any query
-
-    def visible(self) -> Bool[Array, "#B T S"]:
-        return self.mask(self.queries[:, :, None], self.keys[:, None, :])
-
-    def bias(self) -> Float[Array, "#B N T S"] | None:
-        if self.slopes is None:
-            return None
-        distance = self.queries[:, None, :, None] - self.keys[:, None, None, :]
-        return -jnp.array(self.slopes)[:, None, None] * distance
-
-    def finish(self, products: Float[Array, "B N T S"]) -> Float[Array, "B N T S"]:
-        """Query-key dot products, made into the scores that softmax takes."""
-        scores, bias = products * self.scale, self.bias()
-        scores = scores if bias is None else scores + bias
-        return scores if self.all_seen else jnp.where(self.visible()[:, None], scores, HIDDEN)

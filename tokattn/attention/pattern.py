@@ -1,6 +1,8 @@
 """From whatever users name attention by, to the variants that repeat down a model's layers."""
 
 import contextlib
+import functools
+import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,9 +11,10 @@ from typing import Any
 import cloudpickle
 
 from tokattn import configs
-from tokattn.attention.mask_variant import mask_variant
+from tokattn.attention.decorators import mask_variant
+from tokattn.attention.softmax_variant import Softmax
 from tokattn.attention.variant import Variant
-from tokattn.errors import UserError, first_line
+from tokattn.errors import Unsupported, UserError, first_line
 
 Pattern = tuple[Variant, ...]
 
@@ -24,6 +27,8 @@ def resolve(attention: Any, folders: Sequence[Path] = ()) -> Pattern:
     match attention:
         case Variant():
             return (attention,)
+        case str() if "&" in attention:
+            return (combined([resolve(name.strip(), folders) for name in attention.split("&")], attention),)
         case str():
             return resolve(configs.read("attention", attention, folders), folders)
         case {"_target_": target, **settings}:
@@ -41,6 +46,12 @@ def resolve(attention: Any, folders: Sequence[Path] = ()) -> Pattern:
     raise UserError(
         f"attention must be a name, a Variant, a mask function or a list of these, not {attention!r}"
     )
+
+
+def combined(patterns: Sequence[Pattern], name: str) -> Variant:
+    if not all(len(pattern) == 1 and isinstance(pattern[0], Softmax) for pattern in patterns):
+        raise UserError(f"attention {name}: only the parts of one softmax layer combine with &")
+    return functools.reduce(operator.and_, (pattern[0] for pattern in patterns))
 
 
 def configure(pattern: Pattern, settings: Mapping[Any, Any]) -> Pattern:
@@ -64,8 +75,10 @@ def window(pattern: Pattern) -> int | None:
     return next((variant.settings["window"] for variant in pattern if "window" in variant.settings), None)
 
 
-def is_built_in(variant: Variant) -> bool:
-    return variant.is_built_in
+def require_fit_for(use: str, pattern: Iterable[Any]) -> None:
+    for variant in pattern:
+        if reason := variant.refusal(use):
+            raise Unsupported(f"attention {variant.name} does not work with {use}: {reason}")
 
 
 @contextlib.contextmanager
@@ -74,7 +87,7 @@ def pickled_by_value(variants: Iterable[Variant]) -> Iterator[None]:
 
     Otherwise it sends names, and a worker imports those files afresh.
     """
-    names = {variant.definition.__module__ or "" for variant in variants}
+    names = {one.__module__ or "" for variant in variants for one in variant.definitions}
     names -= cloudpickle.list_registry_pickle_by_value()
     modules = [sys.modules[name] for name in names & sys.modules.keys() if not name.startswith("tokattn.")]
     for module in modules:

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from tokattn.attention import pattern
-from tokattn.attention.mask_variant import MaskVariant
+from tokattn.attention.mask_rule import MaskRule
 from tokattn.errors import UserError, require_count
 
 if TYPE_CHECKING:
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 PIXELS = 128
 
 
-def density(variant: MaskVariant, length: int) -> Float[np.ndarray, "P P"]:
+def density(rule: MaskRule, length: int) -> Float[np.ndarray, "P P"]:
     """The share of query-key pairs that is seen in each pixel."""
     pixels = np.array_split(np.arange(length, dtype=np.int32), min(length, PIXELS))
     keys: Any = np.arange(length, dtype=np.int32)[None]
     starts, sizes = [pixel[0] for pixel in pixels], np.array([len(pixel) for pixel in pixels])
-    mask = variant.mask
+    mask = rule.mask
     by_key = [np.asarray(mask(queries[:, None], keys)).mean(0) for queries in pixels]  # type: ignore[arg-type]
     return np.add.reduceat(np.stack(by_key), starts, axis=1) / sizes
 
@@ -41,8 +41,8 @@ def plot_mask(attention: Any, length: int = 2048) -> "Figure":
 
     require_count(length=length)
     variants = pattern.resolve(attention)
-    if len(variants) != 1 or not isinstance(variants[0], MaskVariant):
+    if len(variants) != 1 or not (rule := variants[0].rule):
         raise UserError("plot_mask takes one mask variant")
     figure = Figure(figsize=(4, 4), layout="constrained")
-    draw(figure.add_subplot(), density(variants[0], length), length, repr(variants[0]))
+    draw(figure.add_subplot(), density(rule, length), length, repr(rule))
     return figure

@@ -6,18 +6,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import jax
-import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from tokattn.attention import kernels
-from tokattn.attention.mask import View
-from tokattn.attention.positions import Span, alibi_slopes
+from tokattn.attention.positions import Span
 from tokattn.theory import blocks
 from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
 
 if TYPE_CHECKING:
-    from flax import nnx
+    from tokattn.attention.mask_rule import MaskRule
 
 
 class Mixer(Protocol):
@@ -52,17 +51,42 @@ class Variant:
     refused_positions: ClassVar[tuple[str, ...]] = ()
 
     @property
-    def definition(self) -> Any:
-        """The class or function that its author wrote."""
-        return type(self)
+    def definitions(self) -> tuple[Any, ...]:
+        """The class or functions that its author wrote."""
+        return (type(self),)
 
     @property
     def name(self) -> str:
-        return self.definition.__name__.strip("<>").lower()
+        return type(self).__name__.lower()
 
     @property
     def is_built_in(self) -> bool:
-        return (self.definition.__module__ or "").startswith("tokattn.attention.variants.")
+        return all(
+            (one.__module__ or "").startswith("tokattn.attention.variants.") for one in self.definitions
+        )
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether its layer runs a user's code, which only tracing the layer can tell anything about."""
+        return not self.is_built_in and type(self).build is not Variant.build
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the standard layer under a mask, and no more."""
+        return False
+
+    @property
+    def rule(self) -> "MaskRule | None":
+        """Its mask, if it has one."""
+        return None
+
+    def pinned(self) -> Self:
+        """With its mask as it is now, for good."""
+        return self
+
+    def refusal(self, use: str) -> str | None:
+        """Why it cannot serve for `training`, `a prefix cache` or `decoding without a cache`."""
+        return None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -78,7 +102,7 @@ class Variant:
         object.__setattr__(traced, "layer_trace", trace)
         return traced
 
-    def build(self, config: ModelConfig, rngs: "nnx.Rngs") -> Mixer:
+    def build(self, config: ModelConfig, rngs: nnx.Rngs) -> Mixer:
         raise NotImplementedError(f"{type(self).__name__} must define build(config, rngs)")
 
     def params(self, config: ModelConfig) -> int | None:
@@ -114,53 +138,38 @@ class Variant:
         return total
 
     def scratch_bytes(self, config: ModelConfig, context: int) -> int | None:
-        """What its attention adds to its inputs, output included. A `problem` makes it needless."""
+        """What its attention adds to its inputs, output included. A `workload` makes it needless."""
         return None
 
     def token_entries(self, config: ModelConfig) -> tuple[int, int]:
         """For each token of a prompt: those that its projections write, and those of Q, K and V."""
         return config.qkv_dim, config.qkv_dim
 
-    def problem(self, config: ModelConfig, context: int) -> kernels.Problem | None:
-        """What a prefill asks of a softmax kernel, if it uses one. The four methods below follow from it."""
+    def workload(self, config: ModelConfig, context: int) -> kernels.Workload | None:
+        """What a prefill asks of a softmax kernel, if it uses one. The three methods below follow from it."""
         return None
 
     def kernel(self, config: ModelConfig, context: int, chip: Chip = CPU) -> str | None:
-        problem = self.problem(config, context)
-        return kernels.choose(config.kernel, problem, chip) if problem else None
+        workload = self.workload(config, context)
+        return kernels.choose(config.kernel, workload, chip) if workload else None
 
     def scores_bytes(self, config: ModelConfig, context: int, chip: Chip = CPU) -> int | None:
         """The textbook figure: the scores that exist at one time, in the model's dtype."""
-        if (problem := self.problem(config, context)) is None:
+        if (workload := self.workload(config, context)) is None:
             return None
-        return _costed_kernel(config, problem, chip).scores_held(problem) * config.item_bytes
+        return _costed_kernel(config, workload, chip).scores_held(workload) * config.item_bytes
 
     def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
         """What attention adds to its inputs on that chip, for the whole batch: its scratch and its output."""
         if (declared := self.scratch_bytes(config, context)) is not None:
             return batch * declared
-        if (problem := self.problem(config, context)) is None:
+        if (workload := self.workload(config, context)) is None:
             return None
-        scratch = _costed_kernel(config, problem, chip).scratch_bytes(problem, chip)
-        return batch * (scratch + problem.output_bytes)
+        scratch = _costed_kernel(config, workload, chip).scratch_bytes(workload, chip)
+        return batch * (scratch + workload.output_bytes)
 
     def core(self, config: ModelConfig, batch: int, context: int) -> Core | None:
-        if (problem := self.problem(config, context)) is None:
-            return None
-
-        def attend(q: Array, k: Array, v: Array) -> Array:
-            positions = jnp.arange(context)[None]
-            view = View(positions, positions, problem.mask, problem.key_dim**-0.5, alibi_slopes(config), True)
-            return kernels.run(config.kernel, q, k, v, view)
-
-        sizes = [
-            (problem.heads, problem.key_dim),
-            (problem.kv_heads, problem.key_dim),
-            (problem.kv_heads, problem.value_dim),
-        ]
-        return Core(
-            attend, tuple(jax.ShapeDtypeStruct((batch, context, *size), config.dtype) for size in sizes)
-        )
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,6 +183,6 @@ class Projected(Variant):
         return 2 * blocks.projection_weights(config)
 
 
-def _costed_kernel(config: ModelConfig, problem: kernels.Problem, chip: Chip) -> kernels.Kernel:
+def _costed_kernel(config: ModelConfig, workload: kernels.Workload, chip: Chip) -> kernels.Kernel:
     """One that is named has its formula even where it cannot run."""
-    return kernels.get(kernels.choose("auto", problem, chip) if config.kernel == "auto" else config.kernel)
+    return kernels.get(kernels.choose("auto", workload, chip) if config.kernel == "auto" else config.kernel)

@@ -14,11 +14,13 @@ import jax
 import numpy as np
 
 from tokattn.devices import heap
+from tokattn.errors import is_out_of_memory
 
 NOISE_FLOOR_BYTES = 8_000_000  # resident memory misses, or invents, a few megabytes
 SETTLE_S = 0.05
 BALLAST_PIECE_BYTES = 2**26  # small enough to fill the pool's holes, and to leave its largest block for last
 FULLEST = 0.9  # of an accelerator's memory, under ballast. The rest allows for fragmentation
+HIGH_MARK = 0.25  # of that memory
 TRUSTED = 0.9  # of the compiler's figure, in choosing how much ballast to try first
 _RESET_PEAK = Path("/proc/self/clear_refs")
 
@@ -41,6 +43,12 @@ def _resident(field: str) -> int:
 
 def _stats() -> Stats:
     return jax.local_devices()[0].memory_stats()
+
+
+def is_mark_high() -> bool:
+    """Whether ballast up to the allocator's high-water mark would be slow to copy, or leave little room."""
+    stats = _stats()
+    return stats["peak_bytes_in_use"] > HIGH_MARK * stats["bytes_limit"]
 
 
 def _settle(level: Callable[[], int]) -> None:
@@ -132,7 +140,7 @@ def _allocator_rise(call: Callable[[], Any], compiled_bytes: int | None) -> tupl
             if (allocated := _allocated_under_ballast(call, least, most)) is not None:
                 return result, reserved + allocated
     except (RuntimeError, ValueError) as error:  # JAX raises either, by the path that the call took
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not is_out_of_memory(error):
             raise
     return result, None
 

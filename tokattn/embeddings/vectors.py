@@ -3,15 +3,15 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import numpy as np
 import psutil
 from jaxtyping import Array, Float, Int
 
-from tokattn.attention.mask_variant import MaskVariant
 from tokattn.attention.positions import frequencies, rotate, sinusoidal
+from tokattn.attention.variant import Variant
 from tokattn.errors import Unsupported, UserError, require_choice
 from tokattn.model import trained_config
 from tokattn.model.source import Source, find
@@ -93,7 +93,7 @@ def first_layer(source: Source, seed: int = 0) -> "Transformer":
     from tokattn.model.transformer import require_runnable
 
     require_runnable(source.config)
-    if not isinstance(first := source.config.attention[0], MaskVariant):
+    if not (first := cast(Variant, source.config.attention[0])).is_plain:
         raise Unsupported(
             f"{source.config.name}'s first layer has no ordinary queries and keys to show: "
             "use a model with full or windowed attention"

@@ -1,11 +1,11 @@
 """What a cheaper variant forgets: each is trained on the same budget, and set against its cost."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from tokattn.attention.mask_variant import MaskVariant
+from tokattn.attention.variant import Variant
 from tokattn.devices.device import Device
 from tokattn.measure import capacity, predictions, stages
 from tokattn.measure.bench import Bench
@@ -37,7 +37,7 @@ RECALL = {
 
 def reach(config: ModelConfig) -> int | None:
     """How far back a stack of plain windows can carry a fact: each layer moves it by its window less one."""
-    masks = [variant.mask for variant in config.layer_variants if isinstance(variant, MaskVariant)]
+    masks = [rule.mask for spec in config.layer_specs if (rule := cast(Variant, spec.mixer).rule)]
     windows = [mask.keep.last for mask in masks if mask.keep and not mask.keep.first]
     return sum(windows) - len(windows) if len(windows) == config.layers else None
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokattn.attention import picture
-from tokattn.attention.mask_variant import MaskVariant
 from tokattn.devices.device import Device
 from tokattn.experiments import context_sweep
 from tokattn.measure import compile_only
@@ -43,7 +42,7 @@ def points(request: Request, device: Device) -> Plan:
 
 def pictures(planned: Sequence[ModelPoint]) -> Row:
     length = min(max(point.context for point in planned), PICTURED_TOKENS)
-    masks = {repr(one): one for point in planned for one in point.pattern if isinstance(one, MaskVariant)}
+    masks = {repr(one.rule): one.rule for point in planned for one in point.pattern if one.rule}
     levels = {name: np.ceil(255 * picture.density(mask, length)) for name, mask in masks.items()}
     return {
         "mask_tokens": length,

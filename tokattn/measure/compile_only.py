@@ -1,6 +1,5 @@
 """A point's programs, compiled for a GPU that is not here. Nothing runs, so nothing is timed or measured."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -26,7 +25,7 @@ def shard_bytes(shapes: Any) -> int:
 def auto_kernel(point: ModelPoint) -> str:
     if point.mesh.sequence > 1:
         return point.axes["kernel"]  # a ring has one form
-    return kernel_label(dataclasses.replace(point.config, kernel="auto"), point.context, point.chip)
+    return kernel_label(point.config.changed(kernel="auto"), point.context, point.chip)
 
 
 def fits(bench: Bench, *programs: Program) -> Row:

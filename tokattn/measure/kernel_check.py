@@ -1,6 +1,5 @@
 """Tries a fused kernel before a sweep relies on it, in the sweep's own head layout, mask and dtype."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import cast
 
@@ -48,7 +47,7 @@ def _worst_error(found: Float[Array, "B T N H"], wanted: Float[Array, "B T N H"]
 
 def agrees(config: ModelConfig, gradients: bool) -> None:
     """Against `naive`, on the attached device."""
-    fused, plain = _core(config), _core(dataclasses.replace(config, kernel="naive"))
+    fused, plain = _core(config), _core(config.changed(kernel="naive"))
     random = np.random.default_rng(0)
     inputs = [jnp.asarray(random.standard_normal(x.shape), x.dtype) for x in fused.inputs]
     run = jax.jit(_results, static_argnums=(0, 2))

@@ -50,7 +50,8 @@ def attention_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:
 
 def matrix_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:
     """The MLP, and the attention's matrices if they are tokattn's own `Dense`."""
-    block = bench.keep_last("block", point.model_key, lambda: Block(point.config, point.variant, nnx.Rngs(0)))
+    spec = next(spec for spec in point.config.layer_specs if spec.mixer == point.variant)
+    block = bench.keep_last("block", point.model_key, lambda: Block(spec, nnx.Rngs(0)))
     inside = jax.tree.leaves(block.attention, lambda module: isinstance(module, Dense))
     matrices = [module for module in inside if isinstance(module, Dense)]
     times = {}

@@ -1,12 +1,13 @@
 """What storing the cache in fewer bits does to a trained model's logits."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from tokattn.attention.mask_variant import MaskVariant
-from tokattn.attention.positions import Span
+from tokattn.attention.softmax_variant import Softmax
 from tokattn.attention.variants.full import full
 from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
@@ -26,18 +27,15 @@ def _sample(source: Source, seed: int) -> tuple[Transformer, Int[Array, "B T"]]:
     return model, generate(model, first, length, temperature=0.8, seed=seed)
 
 
-@jax.jit
-def _through_cache(model: Transformer, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
-    return model.logits(model.hidden(tokens, Span.whole(*tokens.shape), model.init_cache(*tokens.shape))[0])
-
-
 def _why_not(trained: Source, point: ModelPoint) -> str | None:
     """An error is given only if it is that of the point's own attention."""
-    name, own = point.axes["attention"], point.config.layer_variants == trained.config.layer_variants
+    name, own = point.axes["attention"], point.pattern == trained.config.attention
     if own and point.source.location:
         return None
-    masks_only = all(isinstance(one, MaskVariant) for one in (*point.pattern, *trained.config.attention))
-    if not masks_only or len(point.pattern) > trained.config.layers:
+    # Other layers might fit the weights, but were not what the weights learned.
+    variants: list[Any] = [*point.pattern, *trained.config.attention]
+    is_standard = all(type(one) is Softmax and not one.part_params(point.config) for one in variants)
+    if not is_standard or len(point.pattern) > trained.config.layers:
         return f"{name}, which {trained.config.name} cannot run"
     every_pair = full.flops(point.config, 0, TOKENS)
     if all(one.flops(point.config, 0, TOKENS) == every_pair for one in point.pattern) and set(
@@ -56,7 +54,7 @@ def _measure(trained: Source, point: ModelPoint, bench: Bench) -> Row:
     with jax.default_matmul_precision("highest"):
         model, tokens = bench.keep_last("sample", point.seed, lambda: _sample(trained, point.seed))
         exact = reconfigured(model, wide.config)(tokens)
-        logits = _through_cache(reconfigured(model, narrow.config), tokens)
+        logits = reconfigured(model, narrow.config)(tokens)
     require_finite(narrow.config, jnp.isfinite(logits).all())
     error, truth = abs(logits - exact), jax.nn.log_softmax(exact)
     divergence = (jnp.exp(truth) * (truth - jax.nn.log_softmax(logits))).sum(-1).mean()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Self, cast
 
-from tokattn.attention.pattern import Pattern
+from tokattn.attention.pattern import Pattern, require_fit_for
 from tokattn.attention.variant import Variant
 from tokattn.errors import Unsupported
 from tokattn.measure.bench import Bench
@@ -74,7 +74,7 @@ class ModelPoint(Point):
     def resolved(self) -> str:
         kernel = self.axes["kernel"]  # what `auto` came to, where that is one kernel
         is_one = kernel != "own" and "+" not in kernel
-        return repr((self.axes, replace(self.config, kernel=kernel) if is_one else self.config))
+        return repr((self.axes, self.config.changed(kernel=kernel) if is_one else self.config))
 
     @property
     def cohort(self) -> tuple[int, int]:
@@ -84,6 +84,8 @@ class ModelPoint(Point):
         """With users' variants as they are now, so that no cache serves an earlier run's."""
         if self.refusal:
             raise Unsupported(self.refusal)
+        if not self.cached:
+            require_fit_for("decoding without a cache", self.pattern)
         config = bench.keep(("pinned", self.model_key), lambda: inspection.pinned(self.config))
         return replace(self, source=Source(config, self.source.location))
 

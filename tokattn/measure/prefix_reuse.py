@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tokattn.attention import kernels
-from tokattn.attention.mask_variant import MaskVariant
 from tokattn.errors import Unsupported
 from tokattn.measure import programs, stages
 from tokattn.measure.bench import Bench
@@ -49,12 +48,12 @@ def _prompts(
 
 def hit_kernel(point: ModelPoint, new_tokens: int) -> str | None:
     """For the tokens after a hit. No fused kernel takes them, so under `auto` it may not be the row's."""
-    if (problem := point.variant.problem(point.config, point.context)) is None:
+    if (workload := point.variant.workload(point.config, point.context)) is None:
         return None
     if new_tokens == 1:
         return kernels.DECODE_KERNEL
     return kernels.choose(
-        point.config.kernel, replace(problem, queries=new_tokens, aligned=False), point.chip
+        point.config.kernel, replace(workload, queries=new_tokens, aligned=False), point.chip
     )
 
 
@@ -112,7 +111,7 @@ def _keys_and_values(model: Transformer, tokens: Int[np.ndarray, "1 T"]) -> Floa
 
 def movement(point: ModelPoint, bench: Bench) -> Iterator[Row]:
     """By layer and position, the length of the change in K and in V, as a share of their own length."""
-    if not all(isinstance(variant, MaskVariant) for variant in point.config.attention):
+    if not all(variant.is_plain for variant in point.pattern):
         raise Unsupported(f"attention {point.axes['attention']} keeps no separate K and V for each token")
     length = min(point.context, MAP_TOKENS)
     model, changed = stages.weights(point, bench), length // 8

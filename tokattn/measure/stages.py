@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from tokattn.attention import kernels
-from tokattn.attention.mask_variant import MaskVariant
 from tokattn.devices import memory
 from tokattn.measure import programs
 from tokattn.measure.bench import Bench
@@ -27,7 +26,7 @@ Prefilled = tuple[Float[Array, "B V"], Cache | None]
 def weights(point: ModelPoint, bench: Bench) -> Transformer:
     """The point's model. The last weights stay loaded, since the next point mostly has the same."""
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(abstract_model(point.config)))
-    modules = [repr(variant) for variant in point.pattern if not isinstance(variant, MaskVariant)]
+    modules = [repr(variant) for variant in point.pattern if not variant.is_plain]
     owner = (point.axes["attention"], *modules) if modules else ()  # all masks have the same weights
     key = (point.source.location, point.seed, shapes, owner)
     model = bench.keep_last("weights", key, lambda: materialise(point.source, point.seed))

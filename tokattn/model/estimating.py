@@ -7,7 +7,6 @@ from typing import Any, cast
 
 from tokattn import configs
 from tokattn.attention import pattern
-from tokattn.attention.mask_variant import MaskVariant
 from tokattn.errors import UserError, require_count
 from tokattn.model import inspection
 from tokattn.model.source import Source, find
@@ -29,11 +28,13 @@ def estimate(
     window: int | None = None,
     kv_heads: int | None = None,
     kernel: str = "auto",
+    **variant_settings: Any,
 ) -> Estimate:
     """The costs of a preset, a `config.json`, a folder or a hub id.
 
     `hardware` is a preset's name, or a dict with a preset's keys. `dtype` is bfloat16 unless the hardware
     lacks it. `attention`, `window` and `kv_heads` ask what the model would cost if it were built with those.
+    Other keywords are settings of the variant.
     """
     device = Hardware.of(hardware if isinstance(hardware, Mapping) else configs.read("hardware", hardware))
     own = find(source).config
@@ -41,6 +42,7 @@ def estimate(
     if window is not None:
         require_count(window=window)
         variants = pattern.configure(variants, {"window": int(window)})
+    variants = pattern.configure(variants, variant_settings)
     settings = {"dtype": device.usual_dtype if dtype is None else dtype, "cache_dtype": cache_dtype}
     config = Source(own).changed(**settings, attention=variants, kernel=kernel).config
     if kv_heads is not None:
@@ -52,7 +54,7 @@ def estimate(
 
 def estimate_config(config: ModelConfig, hardware: Hardware, context: int, batch: int) -> Estimate:
     """Every formula, with users' masks as they are now and the dtype that the cache really has."""
-    variants = [one.pinned() if isinstance(one, MaskVariant) else one for one in config.attention]
+    variants = [one.pinned() for one in cast(pattern.Pattern, config.attention)]
     config = dataclasses.replace(config, attention=tuple(variants))
     cost = Estimate.of(config, hardware, context, batch)
     stored, notes = inspection.stored_dtype(config), cost.notes

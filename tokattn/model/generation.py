@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tokattn.attention import mesh
+from tokattn.attention import mesh, pattern
 from tokattn.attention.positions import Span
 from tokattn.devices import platform
 from tokattn.devices.matmul import STREAMING_OPTIONS, streaming
@@ -134,7 +134,7 @@ _init_cache = jax.jit(Transformer.init_cache, static_argnums=(1, 2))
 
 
 def pack(
-    model: Transformer, prompts: Prompts, finest: int = 32
+    model: Transformer, prompts: Prompts, finest: int = 32, least_width: int = 1
 ) -> tuple[Int[np.ndarray, "B T"], Int[np.ndarray, "B"]]:
     """Prompts of any lengths as one right-padded array, with each row's real length."""
     listed = np.atleast_1d(prompts) if not isinstance(prompts, list | tuple) else prompts
@@ -142,7 +142,7 @@ def pack(
     if not rows:
         raise UserError("tokens must hold at least one prompt")
     count = np.array([len(row) for row in rows], np.int32)
-    width = 1 if count.max() == 1 else bucket(int(count.max()), finest)
+    width = 1 if max(count.max(), least_width) == 1 else bucket(int(count.max()), finest)
     return np.stack([np.pad(row, (0, width - len(row))) for row in rows]), count
 
 
@@ -151,11 +151,17 @@ def prefill(model: Transformer, tokens: Prompts, cache: Cache) -> tuple[Float[Ar
 
     The cache is updated in place, so the one passed in cannot be used again.
     """
+    return append(model, tokens, cache)
+
+
+def append(
+    model: Transformer, tokens: Prompts, cache: Cache, least_width: int = 1
+) -> tuple[Float[Array, "B V"], Cache]:
     if any(leaf.is_deleted() for leaf in jax.tree.leaves(cache)):
         raise UserError("this cache was updated in place by an earlier call: use the one that it returned")
     held = np.asarray(cache.length)
     # After a filled cache, each token of padding attends to all of it, so there is less padding.
-    padded, count = pack(model, tokens, finest=16 if held.any() else 32)
+    padded, count = pack(model, tokens, 16 if held.any() else 32, least_width)
     if len(held) != len(count):
         raise UserError(f"the cache has {len(held)} rows, but there are {len(count)} prompts")
     needed = int((held + count).max())
@@ -188,6 +194,8 @@ def generate(
     """
     if prefix_cache is not None and not cached:
         raise UserError("a prefix cache holds keys and values, which cached=False never keeps: drop either")
+    if not cached:
+        pattern.require_fit_for("decoding without a cache", model.config.attention)
     require_count(max_new_tokens=max_new_tokens)
     sampler = Sampler.of(temperature, top_k, top_p, seed)
     padded, count = pack(model, tokens)

@@ -59,7 +59,7 @@ def require_sizes(filled: Any, stated: Fields) -> None:
 def require_all_read(filled: Any, stated: Fields, config: ModelConfig) -> None:
     """transformers passes over a key that the family lacks, but the model's own code may not have."""
     declared = _declared(filled)
-    read: Fields = {"layer_types": [FULL if one == full else SLIDING for one in config.layer_variants]}
+    read: Fields = {"layer_types": [FULL if spec.mixer == full else SLIDING for spec in config.layer_specs]}
     if "kv_lora_rank" not in declared:  # latent attention has sizes of its own
         read |= {"num_key_value_heads": config.kv_heads, "head_dim": config.head_dim}
     if stated.get("use_sliding_window") is False:

@@ -58,7 +58,7 @@ def _model(stated: Fields, name: str) -> ModelConfig:
         *fields.get("unimplemented", ()),
         *present(quantization_config=quantization),
     )
-    config = ModelConfig(
+    config = ModelConfig.of(
         name=name,
         vocab_size=text.vocab_size,
         d_model=text.hidden_size,

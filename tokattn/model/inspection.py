@@ -1,7 +1,4 @@
-"""What a model's variants really are and use. Built-in ones answer at once; a user's code is traced.
-
-`layer_trace` imports Flax, which is slow to load, so it is imported only for a user's module.
-"""
+"""What a model's variants really are and use. Built-in ones answer at once; a user's code is traced."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -9,10 +6,10 @@ from typing import Any, cast
 
 from tokattn.attention import pattern
 from tokattn.attention.digests import digest
-from tokattn.attention.mask_variant import MaskVariant
+from tokattn.attention.softmax_variant import Softmax
 from tokattn.attention.variant import Variant
 from tokattn.errors import Unsupported
-from tokattn.model.trained_config import Absent
+from tokattn.model.layer_trace import behaviour, cache_dtypes, trace_layer, whole_digest
 from tokattn.theory.config import ModelConfig
 
 IN_EMBEDDING = ("learned", "sinusoidal")
@@ -29,24 +26,14 @@ class Applied:
     cache_dtype: str | None  # as stored; where layers differ, joined with "+"
 
 
-def is_own_module(variant: Variant) -> bool:
-    """Whether it builds a layer that only tracing can tell anything about."""
-    if variant.is_built_in or isinstance(variant, MaskVariant | Absent):
-        return False
-    return type(variant).build is not Variant.build
-
-
 def pinned(config: ModelConfig) -> ModelConfig:
     """The config with its users' variants as they are now, so that it equals none from before a change."""
 
     def pin(variant: Variant) -> Variant:
-        if isinstance(variant, MaskVariant):
-            return variant.pinned()
-        if not is_own_module(variant):
-            return variant
-        from tokattn.model.layer_trace import trace_layer
-
-        return variant.with_layer_trace(trace_layer(variant, config))
+        variant = variant.pinned()
+        if variant.rule:
+            variant.rule.require_sound()
+        return variant.with_layer_trace(trace_layer(variant, config)) if variant.is_opaque else variant
 
     pins = {variant: pin(variant) for variant in _variants(config)}
     return dataclasses.replace(config, attention=tuple(pins[cast(Variant, one)] for one in config.attention))
@@ -60,19 +47,19 @@ def fingerprint(variant: Variant, config: ModelConfig, context: int = 1) -> str 
     if variant.is_built_in:
         return None
     lengths = (*FORMULA_LENGTHS, context)
-    if isinstance(variant, MaskVariant):
-        mask = variant.pinned()
-        declared = [int(mask.pairs(0, length)) for length in lengths] if mask.has_pairs_formula else None
-        return digest(mask.trace, mask.sees_all_kept, declared)
-    if not is_own_module(variant):
-        return digest(_declared_costs(variant, config, lengths))
-    from tokattn.model.layer_trace import whole_digest
-
-    return digest(_declared_costs(variant, config, lengths), whole_digest(variant, config, context))
+    variant = variant.pinned()
+    if rule := variant.rule:
+        pairs = [rule.pairs(0, length) for length in lengths] if rule.has_pairs_formula else None
+        parts: list[Any] = [rule.trace, rule.sees_all_kept, pairs]
+    else:
+        parts = [_declared_costs(variant, config, lengths)]
+    if variant.is_opaque:
+        parts.append(whole_digest(variant, config, context))
+    return digest(*parts)
 
 
 def applied(config: ModelConfig) -> Applied:
-    """It runs users' modules, but never a mask's functions: all masks share one layer."""
+    """It runs users' modules, but never the parts of the softmax layer."""
     variants = _variants(config)
     grouped = any(_uses_kv_heads(variant, config) for variant in variants)
     placed = config.position in IN_EMBEDDING or any(_uses_position(variant, config) for variant in variants)
@@ -90,8 +77,12 @@ def require_cache_dtype_matters(config: ModelConfig) -> None:
     """Refuses a chosen `cache_dtype` that every layer ignores."""
 
     def ignores(variant: Variant) -> bool:
-        if not is_own_module(variant) or config.cache_dtype in _stored_dtypes(variant, config):
+        if not (variant.is_opaque or _has_known_layer(variant)) or config.cache_dtype in _stored_dtypes(
+            variant, config
+        ):
             return False
+        if _has_known_layer(variant):
+            return True
         other = "int8" if config.cache_dtype == "float32" else "float32"
         return not _reacts(variant, config, cache_dtype=other)
 
@@ -117,18 +108,16 @@ def _declared_costs(variant: Variant, config: ModelConfig, lengths: tuple[int, .
 
 
 def _has_known_layer(variant: Variant) -> bool:
-    return variant.is_built_in or isinstance(variant, MaskVariant)
+    return variant.is_built_in or isinstance(variant, Softmax)
 
 
 def _reacts(variant: Variant, config: ModelConfig, **changes: Any) -> bool:
     """Whether a user's layer changes with these settings. Without a layer, whether its formulas do."""
-    other = dataclasses.replace(config, **changes)
-    if not is_own_module(variant):
+    other = config.changed(**changes)
+    if not variant.is_opaque:
         return _declared_costs(variant, config, FORMULA_LENGTHS) != _declared_costs(
             variant, other, FORMULA_LENGTHS
         )
-    from tokattn.model.layer_trace import behaviour
-
     return behaviour(variant, config) != behaviour(variant, other)
 
 
@@ -151,9 +140,7 @@ def _uses_position(variant: Variant, config: ModelConfig) -> bool:
 
 
 def _stored_dtypes(variant: Variant, config: ModelConfig) -> list[str]:
-    if is_own_module(variant):
-        from tokattn.model.layer_trace import cache_dtypes
-
+    if variant.is_opaque and not _has_known_layer(variant):
         return cache_dtypes(variant, config)
     other = "float32" if config.stored_dtype == "int8" else "int8"
     known = _has_known_layer(variant) or _reacts(variant, config, cache_dtype=other)

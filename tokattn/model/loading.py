@@ -13,17 +13,18 @@ from tokattn.model.hub_weights import load_weights
 from tokattn.model.sharding import place_weights
 from tokattn.model.source import Source, find
 from tokattn.model.transformer import Transformer, abstract_model, require_runnable
-from tokattn.theory.config import ModelConfig
+from tokattn.theory.config import SETTINGS, ModelConfig
 
 
 def load(source: str | Path, *, seed: int = 0, **settings: Any) -> Transformer:
     """A preset or a `config.json` with random weights, or a hub id, folder or training run with its own.
 
-    Settings are `dtype`, `cache_dtype`, `kernel` and `attention`; without trained weights, any of
-    `ModelConfig`'s fields.
+    Settings are `dtype`, `cache_dtype`, `kernel`, `attention` and that variant's own; without trained
+    weights, any of `ModelConfig`'s fields.
     """
     require_count(0, seed=seed)
-    found = find(source, **settings)
+    of_variant = {key: settings.pop(key) for key in list(settings) if key not in SETTINGS}
+    found = find(source, **settings).with_variant_settings(of_variant)
     inspection.require_cache_dtype_matters(found.config)
     return materialise(found, seed)
 

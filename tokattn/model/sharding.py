@@ -1,12 +1,13 @@
 """Where weights and caches lie on the current mesh. Without one, nothing here changes anything."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jaxtyping import Array
 
 from tokattn.attention import mesh
 from tokattn.attention.cache import TokenStore
+from tokattn.attention.eviction import Budgeted
 
 Tree = TypeVar("Tree")
 
@@ -28,13 +29,15 @@ def place_weights(weights: Tree) -> Tree:
 
 
 def place_cache(cache: Tree) -> Tree:
-    def place(part: TokenStore | Array) -> TokenStore | Array:
+    def place(part: Any) -> Any:
         if isinstance(part, TokenStore):
             return jax.tree.map(lambda x: mesh.split(x, ("data", "tensor"), "sequence"), part)
+        if isinstance(part, Budgeted):
+            return jax.tree.map(lambda x: mesh.split(x, ("data", "tensor")), part)
         return mesh.split(part, "data")
 
     return (
-        jax.tree.map(place, cache, is_leaf=lambda part: isinstance(part, TokenStore))
+        jax.tree.map(place, cache, is_leaf=lambda part: isinstance(part, TokenStore | Budgeted))
         if mesh.size() > 1
         else cache
     )

@@ -3,20 +3,22 @@
 import contextlib
 import dataclasses
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import jax
+from flax import nnx
 from safetensors import SafetensorError, safe_open
 
 from tokattn import configs
 from tokattn.attention import kernels, pattern
-from tokattn.attention.mask_variant import MaskVariant
+from tokattn.attention.softmax_variant import Softmax
 from tokattn.attention.variants.full import full
 from tokattn.errors import Unreachable, UserError, first_line, require_count
 from tokattn.model import trained_config
 from tokattn.model.hub_config import read_config, read_json
-from tokattn.theory.config import Llama3Scaling, ModelConfig
+from tokattn.theory.config import SETTINGS, Llama3Scaling, ModelConfig
 
 # What may change under trained weights: none of these alters what a weight means.
 RUNTIME_SETTINGS = ("name", "dtype", "cache_dtype", "kernel", "attention")
@@ -36,12 +38,17 @@ class Source:
                 "config.json for the same shape with random weights"
             )
         old = self.config
-        fields = {field.name: getattr(old, field.name) for field in dataclasses.fields(old)}
-        config = build_config(fields | settings)
+        config = build_config(old.settings | settings)
         if self.location and not _same_weights(config, old):
             label = pattern.label(cast(pattern.Pattern, config.attention))
             raise UserError(f"attention {label} needs other weights than {old.name} has: use a preset")
         return Source(config, self.location)
+
+    def with_variant_settings(self, settings: Mapping[str, Any]) -> "Source":
+        variants = cast(pattern.Pattern, self.config.attention)
+        known = [name for variant in variants for name in variant.settings]
+        require_settings(settings, [*known, *SETTINGS])
+        return self.changed(attention=pattern.configure(variants, settings)) if settings else self
 
     def downloaded(self) -> "Source":
         """The same, with its weights in a folder on this machine."""
@@ -75,15 +82,26 @@ class Source:
 
 
 def _same_weights(config: ModelConfig, other: ModelConfig) -> bool:
-    def interchangeable(new: object, old: object) -> bool:
-        masks = isinstance(new, MaskVariant) and isinstance(old, MaskVariant)
-        return masks or new == old or isinstance(old, trained_config.Absent)  # whose shapes loading checks
+    """Whether the layers' parameters have the same names and shapes."""
 
-    return all(map(interchangeable, config.layer_variants, other.layer_variants))
+    def shapes(variant: Any, config: ModelConfig) -> list[Any]:
+        layer = jax.eval_shape(lambda: variant.build(config, nnx.Rngs(0)))
+        return [(jax.tree_util.keystr(path), leaf.shape) for path, leaf in jax.tree.leaves_with_path(layer)]
+
+    def fits(new: Any, old: Any) -> bool:
+        if new == old or isinstance(old, trained_config.Absent):  # whose shapes loading checks
+            return True
+        if all(
+            type(one) is Softmax and not any(part.has("params") for part in one.parts) for one in (new, old)
+        ):
+            return True  # known without running a user's code
+        return shapes(new, config) == shapes(old, other)
+
+    pairs = {(new.mixer, old.mixer) for new, old in zip(config.layer_specs, other.layer_specs, strict=True)}
+    return all(fits(new, old) for new, old in pairs)
 
 
-def require_settings(settings: Mapping[str, Any]) -> None:
-    known = [field.name for field in dataclasses.fields(ModelConfig)]
+def require_settings(settings: Mapping[str, Any], known: Sequence[str] = SETTINGS) -> None:
     for key in settings:
         if key not in known:
             close = difflib.get_close_matches(key, known, n=1)
@@ -116,7 +134,7 @@ def build_config(settings: Mapping[str, Any]) -> ModelConfig:
         if fields.get(flag, False) not in (True, False):
             raise UserError(f"{flag}={fields[flag]!r} must be true or false")
     fields["attention"] = pattern.resolve(fields.get("attention") or full) or (full,)
-    config = ModelConfig(**fields)
+    config = ModelConfig.of(**fields)
     kernels.require_known(config.kernel)
     return config
 

@@ -27,6 +27,10 @@ class Absent(Variant):
 
     description: str
 
+    @property
+    def is_opaque(self) -> bool:
+        return False
+
     def build(self, config: ModelConfig, rngs: Any) -> Any:
         raise UserError(f"{config.name} was trained with your own {self.description}: pass it as attention=")
 
@@ -40,7 +44,7 @@ def write(folder: Path, config: ModelConfig, tokenizer: Tokenizer | None) -> Non
     fields = {name: getattr(config, name) for name in FIELDS}
     fields["rope_scaling"] = config.rope_scaling and vars(config.rope_scaling)
     fields["attention"] = [
-        {"built_in": one.name, "settings": one.settings} if pattern.is_built_in(one) else {"own": repr(one)}
+        {"built_in": one.name, "settings": one.settings} if one.is_built_in else {"own": repr(one)}
         for one in cast(pattern.Pattern, config.attention)
     ]
     folder.mkdir(parents=True, exist_ok=True)

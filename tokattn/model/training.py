@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float
 
+from tokattn.attention import pattern
 from tokattn.errors import UserError
 from tokattn.model.data import UNSCORED, Batch, Data
 from tokattn.model.recipe import Recipe
@@ -38,6 +39,7 @@ def optimiser(recipe: Recipe) -> optax.GradientTransformation:
 
 
 def start(model: Transformer, recipe: Recipe) -> State:
+    pattern.require_fit_for("training", model.config.attention)
     weights = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.float32), model)  # a copy: steps overwrite it
     return State(weights, optimiser(recipe).init(weights))
 

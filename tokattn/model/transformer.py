@@ -19,7 +19,8 @@ from tokattn.devices.matmul import look_up, project, relu
 from tokattn.errors import Unsupported, UserError, require_count
 from tokattn.model.inspection import pinned
 from tokattn.model.sharding import place_cache
-from tokattn.theory.config import GATED_MLPS, ModelConfig
+from tokattn.theory import layers
+from tokattn.theory.config import ModelConfig
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "swiglu": jax.nn.silu,
@@ -43,11 +44,9 @@ class Cache:
         return sum(leaf.on_device_size_in_bytes() for leaf in jax.tree.leaves(self.layers))
 
 
-def make_norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
-    norm = nnx.RMSNorm if config.norm == "rms" else nnx.LayerNorm
-    return norm(
-        config.d_model, epsilon=config.norm_eps, param_dtype=config.dtype, use_fast_variance=False, rngs=rngs
-    )
+def make_norm(spec: layers.Norm, dtype: str, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+    norm = nnx.RMSNorm if spec.kind == "rms" else nnx.LayerNorm
+    return norm(spec.width, epsilon=spec.eps, param_dtype=dtype, use_fast_variance=False, rngs=rngs)
 
 
 def finished(span: Span, results: PyTree) -> PyTree:
@@ -56,24 +55,27 @@ def finished(span: Span, results: PyTree) -> PyTree:
 
 
 class Mlp(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.kind = config.mlp
-        dense = functools.partial(Dense, bias=config.mlp_bias, dtype=config.dtype, rngs=rngs)
-        self.up = dense(config.d_model, config.mlp_in_dim)  # a gate's rows come first
-        self.down = dense(config.mlp_dim, config.d_model)
+    def __init__(self, spec: layers.Mlp, dtype: str, rngs: nnx.Rngs) -> None:
+        self.kind = spec.kind
+        dense = functools.partial(Dense, bias=spec.bias, dtype=dtype, rngs=rngs)
+        self.up = dense(spec.width, spec.inputs * spec.hidden)  # a gate's rows come first
+        self.down = dense(spec.hidden, spec.width)
 
     def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
         activation, hidden = ACTIVATIONS[self.kind], self.up(x)
-        if self.kind not in GATED_MLPS:
+        if self.kind not in layers.GATED_MLPS:
             return self.down(activation(hidden))
         gate, hidden = jnp.split(hidden, 2, axis=-1)
         return self.down(activation(gate) * hidden)
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, variant: Variant, rngs: nnx.Rngs) -> None:
-        self.attention_norm, self.attention = make_norm(config, rngs), variant.build(config, rngs)
-        self.mlp_norm, self.mlp = make_norm(config, rngs), Mlp(config, rngs)
+    def __init__(self, spec: layers.LayerSpec, rngs: nnx.Rngs) -> None:
+        variant, dtype = cast(Variant, spec.mixer), spec.config.dtype
+        self.attention_norm = make_norm(spec.norm, dtype, rngs)
+        self.attention = variant.build(spec.config, rngs)
+        self.mlp_norm = make_norm(spec.norm, dtype, rngs)
+        self.mlp = Mlp(spec.feed_forward.shared, dtype, rngs)
         self.layer_trace = variant.layer_trace  # so that a user's layer is compiled anew once it has changed
 
     @jax.jit  # layers of one kind are traced once, however many there are
@@ -96,10 +98,8 @@ class Transformer(nnx.Module):
         table = functools.partial(Dense, config.d_model, dtype=config.dtype, rngs=rngs)
         self.embedding = table(config.vocab_size).weight
         self.position_table = table(config.position_limit).weight if config.position_limit else None
-        self.blocks = nnx.List(
-            Block(config, cast(Variant, variant), rngs) for variant in config.layer_variants
-        )
-        self.final_norm = make_norm(config, rngs)
+        self.blocks = nnx.List(Block(spec, rngs) for spec in config.layer_specs)
+        self.final_norm = make_norm(config.norm_spec, config.dtype, rngs)
         self.head = None if config.tied_embeddings else table(config.vocab_size).weight
 
     def __call__(self, tokens: Int[ArrayLike, "B T"]) -> Float[Array, "B T V"]:
@@ -118,8 +118,8 @@ class Transformer(nnx.Module):
         require_count(batch=batch, capacity=capacity)
         for trace in {block.layer_trace for block in self.blocks} - {None}:
             trace.require_unchanged()
-        layers = tuple(block.attention.init_cache(batch, capacity) for block in self.blocks)
-        return Cache(place_cache(layers), jnp.zeros(batch, jnp.int32), capacity)
+        caches = tuple(block.attention.init_cache(batch, capacity) for block in self.blocks)
+        return Cache(place_cache(caches), jnp.zeros(batch, jnp.int32), capacity)
 
     def embed(self, tokens: Int[Array, "B T"], positions: Int[Array, "#B T"]) -> Float[Array, "B T D"]:
         x = look_up(self.embedding[...], tokens)
@@ -136,11 +136,11 @@ class Transformer(nnx.Module):
         """The last layer's output. It checks nothing: callers check lengths and ids on the host."""
         with jax.named_scope("embed"):
             x = self.embed(tokens, span.positions)
-        layers = []
+        caches = []
         for index, block in enumerate(self.blocks):
             x, layer = block(mesh.split(x, "data", "sequence"), span, cache.layers[index] if cache else None)
-            layers.append(layer)
-        return x, cache and Cache(place_cache(tuple(layers)), mesh.split(span.stop), cache.capacity)
+            caches.append(layer)
+        return x, cache and Cache(place_cache(tuple(caches)), mesh.split(span.stop), cache.capacity)
 
     def logits(self, x: Float[Array, "*B D"]) -> Float[Array, "*B V"]:
         with jax.named_scope("head"):

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tokattn.errors import UserError, require_count
-from tokattn.model.generation import prefill
+from tokattn.model.generation import append
 from tokattn.model.transformer import Cache, Transformer
 from tokattn.prompt_cache import layout
 from tokattn.prompt_cache.prefixes import Entries, Entry, chain
@@ -107,13 +107,13 @@ class PrefixCache:
             state = held[keys[hit] + STATE].value if recurrent else []
             cache = layout.restore(cache, [held[key].value for key in keys[1 : hit + 1]], size, state)
 
-        done, states = hit * size, {}
+        done, states, width = hit * size, {}, layout.least_width(cache)
         for end in range(hit + 1, blocks + 1):
             if recurrent and (end >= readable or end % self._blocks_a_state == 0):
-                logits, cache = prefill(model, prompt[None, done : end * size], cache)
+                logits, cache = append(model, prompt[None, done : end * size], cache, width)
                 done, states[end] = end * size, layout.snapshot(cache)
         if done < len(prompt):
-            logits, cache = prefill(model, prompt[None, done:], cache)
+            logits, cache = append(model, prompt[None, done:], cache, width)
         kept = self._keep(keys, cache, states, now)
         return logits, cache, Reuse(len(prompt), hit * size, max(kept - hit, 0) * size)
 

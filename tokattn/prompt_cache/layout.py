@@ -1,19 +1,23 @@
 """Takes one sequence's `Cache` apart, into blocks of tokens and recurrent state, and puts it together again.
 
 While a prompt runs, a window's ring is laid out flat, so that any of its blocks can be kept. The mask hides
-what the ring would have dropped, as it does in any prefill.
+what the ring would have dropped, as it does in any prefill. An evicting cache counts as state. Blocks'
+summaries are not kept, since any call of several tokens makes them again from the keys.
 """
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree, Shaped
 
+from tokattn.attention import pattern
 from tokattn.attention.cache import TokenStore
+from tokattn.attention.eviction import Budgeted
+from tokattn.attention.variant import Variant
 from tokattn.errors import Unsupported
 from tokattn.model.transformer import Cache, Transformer, abstract_model
 from tokattn.theory.config import ModelConfig
@@ -29,7 +33,7 @@ def _is_store(node: Any) -> bool:
 
 
 def _flat(node: Any, capacity: int) -> Any:
-    if not _is_store(node):
+    if not (_is_store(node) and node.ring):
         return node
     wide = jax.tree.map(lambda x: jnp.zeros((len(x), capacity, x.shape[2]), x.dtype), node)
     return dataclasses.replace(wide, ring=None)
@@ -48,13 +52,20 @@ def _shapes(config: ModelConfig, batch: int, capacity: int) -> Cache:
 
 
 def _grouped(layers: PyTree) -> tuple[list[list[int]], list[int]]:
-    """The leaves' numbers: those in stores, by shape; and the others."""
-    flags = jax.tree.map(lambda n: jax.tree.map(lambda _: _is_store(n), n), layers, is_leaf=_is_store)
-    groups: dict[Any, list[int]] = {None: []}
-    for index, (leaf, stored) in enumerate(zip(*map(jax.tree.leaves, (layers, flags)), strict=True)):
-        groups.setdefault((leaf.shape, leaf.dtype) if stored else None, []).append(index)
-    others = groups.pop(None)
-    return list(groups.values()), others
+    """The leaves' numbers: those with a slot for each token, by shape; and those of the state."""
+    owners = [node for node in jax.tree.leaves(layers, is_leaf=_is_store) for _ in jax.tree.leaves(node)]
+    groups: dict[Any, list[int]] = {}
+    state = []
+    for index, (leaf, owner) in enumerate(zip(jax.tree.leaves(layers), owners, strict=True)):
+        if not _is_store(owner):
+            state.append(index)
+        elif owner.stride == 1:
+            groups.setdefault((leaf.shape, leaf.dtype), []).append(index)
+    return list(groups.values()), state
+
+
+def _stores(layers: PyTree) -> list[TokenStore]:
+    return list(filter(_is_store, jax.tree.leaves(layers, is_leaf=_is_store)))
 
 
 def _state(layers: PyTree) -> State:
@@ -69,15 +80,15 @@ def is_recurrent(config: ModelConfig, capacity: int) -> bool:
 @functools.lru_cache(maxsize=64)
 def require_supported(config: ModelConfig, capacity: int) -> None:
     """A layer may hold stores with a slot for each token, and state of a fixed size with the batch first."""
+    pattern.require_fit_for("a prefix cache", config.attention)
     layers = (_shapes(config, *sizes).layers for sizes in [(1, capacity), (2, 2 * capacity)])
-    for variant, one, two in zip(config.layer_variants, *layers, strict=True):
+    for spec, one, two in zip(config.layer_specs, *layers, strict=True):
         doubled = [(2 * len(x), *x.shape[1:]) if x.ndim else None for x in _state(one)]
-        stores = filter(_is_store, jax.tree.leaves(one, is_leaf=_is_store))
-        if doubled != [x.shape for x in _state(two)] or not all(
-            store.ring or store.values.shape[1] == capacity for store in stores
-        ):
+        is_fixed = isinstance(one, Budgeted) or doubled == [x.shape for x in _state(two)]
+        is_whole = all(store.ring or store.slots * store.stride >= capacity for store in _stores(one))
+        if not (is_fixed and is_whole):
             raise Unsupported(
-                f"a prefix cache cannot take apart the cache of attention {variant.name}: "
+                f"a prefix cache cannot take apart the cache of attention {cast(Variant, spec.mixer).name}: "
                 "keep tokens in a TokenStore, and other state at a fixed size with the batch first"
             )
 
@@ -104,7 +115,9 @@ def _appended(cache: Cache, blocks: Sequence[Stacks], size: int, state: State) -
         for index, new in zip(group, jnp.concatenate(stacks, 2), strict=True):
             leaves[index] = jax.lax.dynamic_update_slice_in_dim(leaves[index], new, cache.length[0], 1)
     for index, saved in zip(others, state, strict=True):
-        leaves[index] = leaves[index].at[...].set(saved)
+        # An evicting cache under its budget is as large as its call's capacity, with its empty slots last.
+        common = tuple(map(slice, map(min, saved.shape, leaves[index].shape)))
+        leaves[index] = leaves[index].at[common].set(saved[common])
     return Cache(jax.tree.unflatten(structure, leaves), cache.length + len(blocks) * size, cache.capacity)
 
 
@@ -132,8 +145,12 @@ def _joined(config: ModelConfig, rows: Sequence[Cache]) -> Cache:
 
 
 def _has_rings(config: ModelConfig, capacity: int) -> bool:
-    nodes = jax.tree.leaves(_shapes(config, 1, capacity).layers, is_leaf=_is_store)
-    return any(_is_store(node) and node.ring for node in nodes)
+    return any(store.ring for store in _stores(_shapes(config, 1, capacity).layers))
+
+
+def least_width(cache: Cache) -> int:
+    """Of a call after `restore`. A decode step would not make the summaries again."""
+    return 2 if any(store.stride > 1 for store in _stores(cache.layers)) else 1
 
 
 def for_decoding(config: ModelConfig, rows: Sequence[Cache]) -> Cache:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tokattn.attention import kernels, pattern
+from tokattn.attention import kernels
 from tokattn.attention.variant import Variant
 from tokattn.errors import Failure, Unsupported, UserError
 from tokattn.measure.model_point import ModelPoint
@@ -44,9 +44,7 @@ def _fused_trials(point: ModelPoint, trains: bool) -> Iterator[KernelTrial]:
         with contextlib.suppress(Unsupported):  # its row will say why
             name = variant.kernel(point.config, point.context, point.chip)
             if name and kernels.get(name).preferred_on:
-                config = dataclasses.replace(
-                    point.config, kernel=name, attention=(variant,), cache_dtype=None
-                )
+                config = point.config.changed(kernel=name, attention=(variant,), cache_dtype=None)
                 yield KernelTrial(config, trains or point.training)
 
 
@@ -127,7 +125,7 @@ def inspected(request: Request, plan: Plan, executor: Executor) -> Plan:
         (point.axes["attention"], repr(one)): (one, point) for point in plan.points for one in point.pattern
     }
     for (label, name), (variant, point) in variants.items():
-        if pattern.is_built_in(variant):
+        if variant.is_built_in:
             digests[name] = None
         else:
             digest = ask(
@@ -142,6 +140,6 @@ def checked(request: Request, plan: Plan, executor: Executor) -> Plan:
     """The same, once users' variants and fused kernels have had their checks on the device."""
     variants = {(point.axes["attention"], repr(one)): one for point in plan.points for one in point.pattern}
     for variant in variants.values():
-        if not pattern.is_built_in(variant):
+        if not variant.is_built_in:
             ask(executor, f"the check of {variant.name}", _conforms, variant)
     return inspected(request, _with_kernels_checked(request, plan, executor), executor)

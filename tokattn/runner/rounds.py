@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tokattn.devices import memory
 from tokattn.devices.device import Device
 from tokattn.errors import Failure
 from tokattn.measure import quantities
 from tokattn.measure.bench import Bench
 from tokattn.measure.point import Point
 from tokattn.measure.quantities import Row, key_of
-from tokattn.runner.executors import Executor, Turn
+from tokattn.runner.executors import Executor, Turn, call
 from tokattn.runner.experiment import Experiment, Plan
 
 GROUP_POINTS = 32  # that take turns; their compiled programs are all held until the group ends
@@ -94,8 +95,14 @@ class Rounds:
         else:
             yield from self._whole_rows(index)
 
+    def _hides_peaks(self) -> bool:
+        """A new process compiles every program again, so it is started only when a peak needs it."""
+        if self.device.peak_method != "allocator" or self.executor.follows:
+            return False
+        return self.device.platform == "tpu" or call(self.executor, memory.is_mark_high)
+
     def _measured(self, index: int, round_: int = 0, before: Row | None = None) -> Iterator[Row]:
-        if self.device.peak_method == "allocator" and round_ == 0 and not self.executor.follows:
+        if round_ == 0 and self._hides_peaks():
             self.executor.release()  # an allocator's marks and reservations fall only with its process
         budget, earlier = self.plan.timing.of_round(round_), quantities.timings(before or {})
         bench = Bench(self.device, self.folder, budget, self.group, round_, earlier, self.answers)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokattn.attention import pattern
 from tokattn.devices import cores, local
 from tokattn.devices.device import Device
 from tokattn.errors import UserError, require_count
@@ -13,7 +12,7 @@ from tokattn.measure.distributed import MeshSettings
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.measure.timing import Budget
-from tokattn.model.source import Source
+from tokattn.model.source import RUNTIME_SETTINGS, Source
 from tokattn.model.transformer import require_runnable
 from tokattn.runner import axes, checks, targets
 from tokattn.runner.executors import Executor
@@ -43,7 +42,7 @@ PUBLIC_COLUMNS = (
 # Default lengths stop where one prefill would take a few seconds.
 DEFAULT_PREFILL_FLOPS = {"cpu": 6e11, "gpu": 5e14, "hopper": 4e15, "tpu": 1e15}
 FEWEST_DEFAULT_CONTEXTS = 3
-PROGRAMS_VERSION = 2  # raised when costs change, so that no folder resumes into a mix of old rows and new
+PROGRAMS_VERSION = 3  # raised when costs change, so that no folder resumes into a mix of old rows and new
 
 
 @dataclass
@@ -80,9 +79,8 @@ def default_contexts(config: ModelConfig, device: Device, most_flops: float | No
 
 
 def _shape(config: ModelConfig) -> Row:
-    fields = dataclasses.asdict(dataclasses.replace(config, attention=(None,)))  # type: ignore[arg-type]
-    hidden = ("attention", "dtype", "cache_dtype", "kernel", "name")
-    return {key: value for key, value in fields.items() if key not in hidden}
+    shape = {key: value for key, value in config.settings.items() if key not in RUNTIME_SETTINGS}
+    return {key: vars(value) if dataclasses.is_dataclass(value) else value for key, value in shape.items()}
 
 
 def plan(
@@ -152,7 +150,7 @@ def executor_for(request: Request, plan: Plan) -> Executor:
         usual = 1 if plan.resolved["timing"] and settings.mesh.devices == 1 else cores.count()
         threads = cores.count() if wanted == "all" else wanted or usual
         variants = {id(variant): variant for point in plan.points for variant in point.pattern}
-        own = [variant for variant in variants.values() if not pattern.is_built_in(variant)]
+        own = [variant for variant in variants.values() if not variant.is_built_in]
         return Worker(request.folder, limits, threads, own, hardware)
     if wanted not in (None, "all"):
         raise UserError("timing.threads needs a worker process, which this run has not: leave it out")

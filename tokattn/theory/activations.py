@@ -1,21 +1,21 @@
 """What a layer holds as it works through a prompt: the most of any of its stages, as XLA lays them out."""
 
-from tokattn.theory import mlps
 from tokattn.theory.blocks import SCORE_BYTES
 from tokattn.theory.chip import CPU, Chip, widens
-from tokattn.theory.config import AttentionCosts, ModelConfig
+from tokattn.theory.config import ModelConfig
+from tokattn.theory.layers import LayerSpec
 
 FUSED_ACTIVATIONS = ("gelu", "relu")  # an accelerator applies these as the matmul writes
 
 
-def mlp_token_bytes(config: ModelConfig, chip: Chip) -> int:
+def mlp_token_bytes(spec: LayerSpec, chip: Chip) -> int:
     """The first matmul's result, and its activation."""
-    hidden, item = mlps.widest(config), config.item_bytes
-    if chip != CPU and config.mlp in FUSED_ACTIVATIONS:
-        return (config.d_model + hidden) * item  # then its input and its result are the most
-    adds_bias_apart = chip == CPU and config.mlp_bias and config.mlp != "relu"  # before narrowing
-    first = SCORE_BYTES if adds_bias_apart or widens(chip, config.dtype) else item
-    return hidden * (config.mlp_inputs * first + item)
+    mlp, item = spec.feed_forward.active, spec.config.item_bytes
+    if chip != CPU and mlp.kind in FUSED_ACTIVATIONS:
+        return (mlp.width + mlp.hidden) * item  # then its input and its result are the most
+    adds_bias_apart = chip == CPU and mlp.bias and mlp.kind != "relu"  # before narrowing
+    first = SCORE_BYTES if adds_bias_apart or widens(chip, spec.config.dtype) else item
+    return mlp.hidden * (mlp.inputs * first + item)
 
 
 def head_bytes(config: ModelConfig, chip: Chip) -> int:
@@ -24,10 +24,9 @@ def head_bytes(config: ModelConfig, chip: Chip) -> int:
     return config.vocab_size * config.d_model * config.item_bytes if is_padded else 0
 
 
-def attention_bytes(
-    config: ModelConfig, variant: AttentionCosts, context: int, batch: int, cached: bool, chip: Chip
-) -> int | None:
+def attention_bytes(spec: LayerSpec, context: int, batch: int, cached: bool, chip: Chip) -> int | None:
     """The larger of two stages: splitting the projections into Q, K and V, and attending."""
+    variant, config = spec.mixer, spec.config
     if (added := variant.attention_bytes(config, context, batch, chip)) is None:
         return None
     each_entry = batch * context * config.item_bytes
@@ -47,11 +46,11 @@ def attention_bytes(
 def prefill_bytes(config: ModelConfig, context: int, batch: int, cached: bool, chip: Chip) -> int | None:
     """Beside the weights and the cache. None if a variant does not say what its attention holds."""
     tokens = batch * context
-    stages = [tokens * mlp_token_bytes(config, chip), head_bytes(config, chip)]
-    for variant in set(config.attention):
-        if (held := attention_bytes(config, variant, context, batch, cached, chip)) is None:
+    stages = [head_bytes(config, chip)]
+    for spec in config.layer_counts:
+        if (held := attention_bytes(spec, context, batch, cached, chip)) is None:
             return None
-        stages.append(held)
+        stages += [held, tokens * mlp_token_bytes(spec, chip)]
     residual = tokens * config.d_model * config.item_bytes
     angles = context * config.head_dim if config.position == "rope" else 0  # their sines and cosines
     return residual + max(stages) + (angles + batch * config.vocab_size) * SCORE_BYTES

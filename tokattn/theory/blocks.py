@@ -6,16 +6,22 @@ from collections.abc import Callable
 from tokattn.theory.config import ITEM_BYTES, ModelConfig
 
 SCORE_BYTES = 4  # softmax runs in float32 whatever the model's dtype
-SCALE_BYTES = 4  # an int8 vector is stored with one float32 scale
+SCALE_BYTES = 4  # an int8 vector's float32 scale, or an int4 group's 16-bit step and lowest value
+INT4_GROUP = 32  # entries that share a step
+
+
+def int4_groups(size: int) -> int:
+    return -(-size // INT4_GROUP)
 
 
 def vector_bytes(size: int, dtype: str) -> int:
     """One cached vector."""
-    return size + SCALE_BYTES if dtype == "int8" else size * ITEM_BYTES[dtype]
-
-
-def kv_bytes(config: ModelConfig, tokens: int) -> int:
-    return 2 * tokens * config.kv_heads * vector_bytes(config.head_dim, config.stored_dtype)
+    narrow = {
+        "int8": size + SCALE_BYTES,
+        "fp8": size,
+        "int4": -(-size // 2) + int4_groups(size) * SCALE_BYTES,
+    }
+    return narrow[dtype] if dtype in narrow else size * ITEM_BYTES[dtype]
 
 
 def projection_weights(config: ModelConfig) -> int:
@@ -28,8 +34,8 @@ def projection_params(config: ModelConfig) -> int:
         config.qkv_bias * config.qkv_dim
         + config.out_bias * config.d_model
         + config.qk_norm * 2 * config.head_dim
-        + config.wide_qk_norm * (config.heads + config.kv_heads) * config.head_dim
-        + config.sink_logits * config.heads
+        + config.extras.wide_qk_norm * (config.heads + config.kv_heads) * config.head_dim
+        + config.extras.sink_logits * config.heads
     )
     return projection_weights(config) + vectors
 

@@ -1,42 +1,17 @@
 """The one description of a model that both the formulas and the engine read."""
 
 import dataclasses
+import functools
+from collections import Counter
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Self
 
 from tokattn.errors import UserError, require_choice, require_count
-from tokattn.theory.chip import Chip
+from tokattn.theory.layers import MLPS, NORMS, Experts, FeedForward, LayerSpec, MixerCosts, Mlp, Norm
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-CACHE_DTYPES = (*ITEM_BYTES, "int8")
+CACHE_DTYPES = (*ITEM_BYTES, "int8", "fp8", "int4")
 POSITIONS = ("rope", "sinusoidal", "learned", "alibi", "none")
-GATED_MLPS = ("swiglu", "geglu")
-MLPS = (*GATED_MLPS, "gelu", "gelu_exact", "relu")
-NORMS = ("rms", "layer")
-# Fields that only the formulas read. Any but its default makes a model one that the engine refuses.
-COUNTED_ONLY = (
-    "experts",
-    "norms_per_layer",
-    "wide_qk_norm",
-    "sink_logits",
-    "embedding_norm",
-    "head_bias",
-    "spare_positions",
-)
-
-
-class AttentionCosts(Protocol):
-    """What a variant declares about one layer and one sequence. None means not declared."""
-
-    def params(self, config: "ModelConfig") -> int | None: ...
-    def projection_flops(self, config: "ModelConfig") -> int | None: ...
-    def cache_bytes(self, config: "ModelConfig", context: int) -> int | None: ...
-    def cache_traffic_bytes(self, config: "ModelConfig", start: int, stop: int) -> int | None: ...
-    def stored_dtype(self, config: "ModelConfig") -> str: ...
-    def flops(self, config: "ModelConfig", start: int, stop: int) -> int | None: ...
-    def summed_flops(self, config: "ModelConfig", contexts: range, cached: bool) -> int | None: ...
-    def token_entries(self, config: "ModelConfig") -> tuple[int, int]: ...
-    def attention_bytes(self, config: "ModelConfig", context: int, batch: int, chip: Chip) -> int | None: ...
 
 
 @dataclass(frozen=True)
@@ -48,26 +23,56 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
-    """A router that sends each token through `active` of `count` small MLPs, in place of a layer's one."""
+class Extras:
+    """Parts of published models that the formulas count, and that the engine does not have."""
 
-    count: int
-    active: int
-    dim: int
-    shared_dim: int = 0  # one more MLP, which every token passes through
-    shared_gate: bool = False
-    router_bias: bool = False
-    dense_layers: tuple[int, ...] = ()  # the layers that keep a plain MLP
+    experts: Experts | None = None
+    norms_per_layer: int = 2
+    wide_qk_norm: bool = False  # a scale for every head's Q and K, where `qk_norm` shares one
+    sink_logits: bool = False  # a learned score for each head, which takes attention away from the keys
+    embedding_norm: bool = False
+    head_bias: bool = False
+    spare_positions: int = 0  # rows of a learned table that no position uses
 
     def __post_init__(self) -> None:
-        require_count(experts=self.count, experts_per_token=self.active, expert_dim=self.dim)
-        require_count(0, shared_expert_dim=self.shared_dim)
-        if self.active > self.count:
-            raise UserError(f"a token cannot use {self.active} experts of {self.count}: lower the first")
+        require_count(0, norms_per_layer=self.norms_per_layer, spare_positions=self.spare_positions)
+        if not isinstance(self.experts, Experts | None):
+            raise UserError("experts is not a setting: name the config.json of a model that has them")
 
 
 @dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """How a model is run. None of this changes what a weight means."""
+
+    dtype: str = "float32"
+    cache_dtype: str | None = None  # None follows dtype
+    kernel: str = "auto"
+
+    def __post_init__(self) -> None:
+        require_choice("dtype", self.dtype, ITEM_BYTES)
+        require_choice("cache_dtype", self.cache_dtype or self.dtype, CACHE_DTYPES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caveats:
+    """What a checkpoint's config says that neither the formulas nor the engine follow."""
+
+    unimplemented: tuple[str, ...] = ()  # features that cost nothing, but change the logits
+    quantization: str | None = None  # how the checkpoint is stored; bytes are counted in `dtype` regardless
+    notes: tuple[str, ...] = ()  # what the counts leave out or assume
+
+
+GROUPS = {"extras": Extras, "runtime": Runtime, "caveats": Caveats}
+
+
+def _names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.name not in GROUPS]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class ModelConfig:
+    """The settings that users write, from which `layer_specs` follow."""
+
     name: str
     vocab_size: int
     d_model: int
@@ -76,7 +81,7 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     mlp_dim: int
-    attention: tuple[AttentionCosts, ...]  # repeated down the layers
+    attention: tuple[MixerCosts, ...]  # repeated down the layers
     mlp: str = "swiglu"
     norm: str = "rms"
     norm_eps: float = 1e-5
@@ -89,19 +94,9 @@ class ModelConfig:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    experts: Experts | None = None
-    norms_per_layer: int = 2
-    wide_qk_norm: bool = False  # a scale for every head's Q and K, where `qk_norm` shares one
-    sink_logits: bool = False  # a learned score for each head, which takes attention away from the keys
-    embedding_norm: bool = False
-    head_bias: bool = False
-    spare_positions: int = 0  # rows of a learned table that no position uses
-    dtype: str = "float32"
-    cache_dtype: str | None = None  # None follows dtype
-    kernel: str = "auto"
-    unimplemented: tuple[str, ...] = ()  # features that the formulas count but the engine cannot run
-    quantization: str | None = None  # how the checkpoint is stored; bytes are counted in `dtype` regardless
-    notes: tuple[str, ...] = ()  # what the counts leave out or assume
+    extras: Extras = dataclasses.field(default_factory=Extras)
+    runtime: Runtime = dataclasses.field(default_factory=Runtime)
+    caveats: Caveats = dataclasses.field(default_factory=Caveats)
 
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "d_model", "layers", "heads", "kv_heads", "head_dim", "mlp_dim")
@@ -109,8 +104,6 @@ class ModelConfig:
         require_choice("mlp", self.mlp, MLPS)
         require_choice("norm", self.norm, NORMS)
         require_choice("position", self.position, POSITIONS)
-        require_choice("dtype", self.dtype, ITEM_BYTES)
-        require_choice("cache_dtype", self.stored_dtype, CACHE_DTYPES)
         if self.heads % self.kv_heads:
             raise UserError(f"kv_heads={self.kv_heads} must divide heads={self.heads}")
         if self.position == "rope" and self.head_dim % 2:
@@ -124,11 +117,72 @@ class ModelConfig:
                 raise UserError(f"{name}={value!r} must be a number above 0")
         if not 0 < len(self.attention) <= self.layers:
             raise UserError(f"a pattern of {len(self.attention)} variants does not fit layers={self.layers}")
-        require_count(0, norms_per_layer=self.norms_per_layer, spare_positions=self.spare_positions)
-        if not isinstance(self.experts, Experts | None):
-            raise UserError("experts is not a setting: name the config.json of a model that has them")
-        counted = [name for name in COUNTED_ONLY if getattr(self, name) != getattr(ModelConfig, name)]
-        object.__setattr__(self, "unimplemented", tuple(dict.fromkeys([*self.unimplemented, *counted])))
+
+    @classmethod
+    def of(cls, **settings: Any) -> Self:
+        """From flat settings, each of which goes to its group."""
+        for group, kind in GROUPS.items():
+            settings[group] = kind(**{name: settings.pop(name) for name in _names(kind) if name in settings})
+        return cls(**settings)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        owners = [self, *(getattr(self, group) for group in GROUPS)]
+        return {name: getattr(owner, name) for owner in owners for name in _names(owner)}
+
+    def changed(self, **settings: Any) -> Self:
+        return self.of(**self.settings | settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The specs point back at this config, which could not be hashed while it is half unpickled.
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __repr__(self) -> str:
+        return f"ModelConfig({', '.join(f'{name}={value!r}' for name, value in self.settings.items())})"
+
+    @property
+    def norm_spec(self) -> Norm:
+        return Norm(self.norm, self.d_model, self.norm_eps)
+
+    @functools.cached_property
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        def spec(layer: int) -> LayerSpec:
+            experts = self.extras.experts
+            if experts and layer in experts.dense_layers:
+                experts = None
+            shared = Mlp(
+                self.mlp, self.d_model, experts.shared_dim if experts else self.mlp_dim, self.mlp_bias
+            )
+            mixer = self.attention[layer % len(self.attention)]
+            return LayerSpec(
+                mixer, self, FeedForward(shared, experts), self.norm_spec, self.extras.norms_per_layer
+            )
+
+        return tuple(map(spec, range(self.layers)))
+
+    @functools.cached_property
+    def layer_counts(self) -> dict[LayerSpec, int]:
+        """Each kind of layer, and how many there are of it."""
+        return Counter(self.layer_specs)
+
+    @property
+    def unimplemented(self) -> tuple[str, ...]:
+        """All that keeps the engine from running it."""
+        plain = vars(Extras())
+        counted = [name for name, value in vars(self.extras).items() if value != plain[name]]
+        return (*self.caveats.unimplemented, *counted)
+
+    @property
+    def dtype(self) -> str:
+        return self.runtime.dtype
+
+    @property
+    def cache_dtype(self) -> str | None:
+        return self.runtime.cache_dtype
+
+    @property
+    def kernel(self) -> str:
+        return self.runtime.kernel
 
     @property
     def stored_dtype(self) -> str:
@@ -139,16 +193,6 @@ class ModelConfig:
         return ITEM_BYTES[self.dtype]
 
     @property
-    def mlp_inputs(self) -> int:
-        """The matrices that lead into an MLP: a gated one has two."""
-        return 2 if self.mlp in GATED_MLPS else 1
-
-    @property
-    def mlp_in_dim(self) -> int:
-        """Width of the MLP's first matmul, which holds the gate too."""
-        return self.mlp_dim * self.mlp_inputs
-
-    @property
     def qkv_dim(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
@@ -156,10 +200,6 @@ class ModelConfig:
     def position_limit(self) -> int | None:
         """The most tokens that the model can number at all."""
         return self.max_context if self.position == "learned" else None
-
-    @property
-    def layer_variants(self) -> list[AttentionCosts]:
-        return [self.attention[layer % len(self.attention)] for layer in range(self.layers)]
 
     def with_width(self, d_model: int) -> Self:
         """The same model at another width: head size, MLP ratio and heads per KV head stay fixed."""
@@ -181,15 +221,17 @@ class ModelConfig:
         def scaled(dim: int) -> int:
             return round(dim * d_model / self.d_model)
 
-        if experts := self.experts:
+        if experts := self.extras.experts:
             experts = dataclasses.replace(
                 experts, dim=scaled(experts.dim), shared_dim=scaled(experts.shared_dim)
             )
-        return dataclasses.replace(
-            self,
+        return self.changed(
             d_model=d_model,
             heads=heads,
             kv_heads=1 if multi_query else heads // group,
             mlp_dim=scaled(self.mlp_dim),
             experts=experts,
         )
+
+
+SETTINGS = [name for kind in (ModelConfig, *GROUPS.values()) for name in _names(kind)]

@@ -1,13 +1,13 @@
 """Whole-model costs, summed from each layer's. A cost that a variant does not declare is None."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokattn.errors import require_count
-from tokattn.theory import activations, mlps
+from tokattn.theory import activations
 from tokattn.theory.chip import CPU, Chip
-from tokattn.theory.config import AttentionCosts, ModelConfig
+from tokattn.theory.config import ModelConfig
+from tokattn.theory.layers import LayerSpec
 
 MAX_CONTEXT = 2**24  # float32 angles cannot tell later positions apart
 
@@ -26,10 +26,10 @@ class Flops:
         return self.attention + self.projections + self.mlp + self.head
 
 
-def over_layers(config: ModelConfig, cost: Callable[[AttentionCosts], int | None]) -> int | None:
+def over_layers(config: ModelConfig, cost: Callable[[LayerSpec], int | None]) -> int | None:
     total = 0
-    for variant, layers in Counter(config.layer_variants).items():
-        if (one := cost(variant)) is None:
+    for spec, layers in config.layer_counts.items():
+        if (one := cost(spec)) is None:
             return None
         total += layers * one
     return total
@@ -38,22 +38,31 @@ def over_layers(config: ModelConfig, cost: Callable[[AttentionCosts], int | None
 def lookup_params(config: ModelConfig) -> int:
     """Tables of which a token reads one row. A tied embedding is read whole, as the head."""
     rows = (0 if config.tied_embeddings else config.vocab_size) + (config.position_limit or 0)
-    return (rows + config.spare_positions) * config.d_model
+    return (rows + config.extras.spare_positions) * config.d_model
 
 
 def params(config: ModelConfig) -> int | None:
-    if (attention := over_layers(config, lambda variant: variant.params(config))) is None:
+    if (attention := over_layers(config, lambda spec: spec.mixer.params(spec.config))) is None:
         return None
-    norm = config.d_model * (2 if config.norm == "layer" else 1)
-    norms = config.layers * config.norms_per_layer + 1 + config.embedding_norm
-    head = config.vocab_size * (config.d_model + config.head_bias)
-    return attention + mlps.total_params(config) + norms * norm + head + lookup_params(config)
+    rest = sum(spec.feed_forward.params + spec.norm_count * spec.norm.params for spec in config.layer_specs)
+    outer_norms = (1 + config.extras.embedding_norm) * config.norm_spec.params
+    head = config.vocab_size * (config.d_model + config.extras.head_bias)
+    return attention + rest + outer_norms + head + lookup_params(config)
+
+
+def idle_params(config: ModelConfig, tokens: int) -> int:
+    return round(sum(spec.feed_forward.idle_params(tokens) for spec in config.layer_specs))
+
+
+def mlp_flops(config: ModelConfig) -> int:
+    """One token through the MLPs of all layers."""
+    return sum(spec.feed_forward.token_flops for spec in config.layer_specs)
 
 
 def active_params(config: ModelConfig) -> int | None:
     """All but the experts that a token is not sent to. Embeddings count whole, as in model cards."""
     count = params(config)
-    return None if count is None else count - mlps.idle_params(config, tokens=1)
+    return None if count is None else count - idle_params(config, tokens=1)
 
 
 def weight_bytes(config: ModelConfig) -> int | None:
@@ -62,7 +71,7 @@ def weight_bytes(config: ModelConfig) -> int | None:
 
 
 def kv_bytes(config: ModelConfig, context: int, batch: int = 1) -> int | None:
-    one = over_layers(config, lambda variant: variant.cache_bytes(config, context))
+    one = over_layers(config, lambda spec: spec.mixer.cache_bytes(spec.config, context))
     return None if one is None else batch * one
 
 
@@ -73,15 +82,15 @@ def head_flops(config: ModelConfig) -> int:
 
 def forward_flops(config: ModelConfig, start: int, stop: int, batch: int = 1) -> Flops | None:
     """Running the tokens at start..stop-1, with logits for the last one only."""
-    attention = over_layers(config, lambda variant: variant.flops(config, start, stop))
-    projections = over_layers(config, lambda variant: variant.projection_flops(config))
+    attention = over_layers(config, lambda spec: spec.mixer.flops(spec.config, start, stop))
+    projections = over_layers(config, lambda spec: spec.mixer.projection_flops(spec.config))
     if attention is None or projections is None:
         return None
     tokens = batch * (stop - start)
     return Flops(
         attention=batch * attention,
         projections=tokens * projections,
-        mlp=tokens * mlps.token_flops(config),
+        mlp=tokens * mlp_flops(config),
         head=batch * head_flops(config),
     )
 
@@ -97,13 +106,13 @@ def summed_flops(
     require_count(first=first, batch=batch)
     require_count(first, last=last)
     contexts = range(first, last + 1)
-    attention = over_layers(config, lambda variant: variant.summed_flops(config, contexts, cached))
-    projections = over_layers(config, lambda variant: variant.projection_flops(config))
+    attention = over_layers(config, lambda spec: spec.mixer.summed_flops(spec.config, contexts, cached))
+    projections = over_layers(config, lambda spec: spec.mixer.projection_flops(spec.config))
     if attention is None or projections is None:
         return None
     steps = len(contexts)
     tokens = steps if cached else steps * (contexts[0] + contexts[-1]) // 2
-    each_token = projections + mlps.token_flops(config)
+    each_token = projections + mlp_flops(config)
     return int(batch) * (attention + tokens * each_token + steps * head_flops(config))
 
 
@@ -116,13 +125,15 @@ def forward_bytes(
     """
     weights = weight_bytes(config)
     cache = (
-        over_layers(config, lambda variant: variant.cache_traffic_bytes(config, start, stop)) if cached else 0
+        over_layers(config, lambda spec: spec.mixer.cache_traffic_bytes(spec.config, start, stop))
+        if cached
+        else 0
     )
     if weights is None or cache is None:
         return None
     tokens, tables = batch * (stop - start), (not config.tied_embeddings) + (config.position == "learned")
     rows_read = min(tokens * tables * config.d_model, lookup_params(config))
-    unread = lookup_params(config) - rows_read + mlps.idle_params(config, tokens)
+    unread = lookup_params(config) - rows_read + idle_params(config, tokens)
     return weights + batch * cache - unread * config.item_bytes
 
 

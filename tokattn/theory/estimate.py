@@ -86,7 +86,7 @@ class Estimate:
             largest_decode_batch=costs.largest_decode_batch(config, memory, context),
             model_limit_tokens=config.max_context,
             past_model_limit=context > (config.max_context or context),
-            notes=(*config.notes, *_assumptions(config, hardware)),
+            notes=(*config.caveats.notes, *_assumptions(config, hardware)),
         )
 
 
@@ -96,12 +96,12 @@ def _work(config: ModelConfig, start: int, stop: int, batch: int) -> tuple[int |
 
 
 def _assumptions(config: ModelConfig, hardware: Hardware) -> Iterator[str]:
-    if config.quantization:
+    if config.caveats.quantization:
         yield (
-            f"The checkpoint is quantised ({config.quantization}), "
+            f"The checkpoint is quantised ({config.caveats.quantization}), "
             f"but bytes and times here assume that every weight is {config.dtype}."
         )
-    if config.experts:
+    if config.extras.experts:
         yield "Traffic for more than one token assumes that they choose experts evenly and independently."
     if config.dtype not in hardware.flops_per_s:
         yield (

@@ -11,19 +11,18 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
-from tokattn.attention.heads import blank_like, mix, products, stack
-from tokattn.attention.kernels import Kernel, Problem, naive
-from tokattn.attention.mask import EMPTY, HIDDEN, Mask, View
+from tokattn.attention.heads import Partial, blank_like, mix, products, stack
+from tokattn.attention.kernels import Kernel, Workload, naive
+from tokattn.attention.mask import EMPTY, HIDDEN, Mask
+from tokattn.attention.scoring import Scoring
 from tokattn.theory.blocks import SCORE_BYTES
 from tokattn.theory.chip import AMPERE, CPU, Chip, widens
 
 Carry = TypeVar("Carry")
 Arrays = tuple[Array, ...]
-# The output, and the log of each softmax's denominator, by which outputs over separate keys can be merged.
-Results = tuple[Float[Array, "B T N V"], Float[Array, "B T N 1"]]
-Saved = tuple[Array, Array, Array, View, Array, Array]
+Saved = tuple[Array, Array, Array, Scoring, Array, Array]
 
 
 def is_wide(keys: int, mask: Mask) -> bool:
@@ -68,36 +67,42 @@ class Block:
         return lax.dynamic_update_slice_in_dim(x, part.astype(x.dtype), self.start, 1)
 
 
-def over_queries(view: View, step: Callable[[Block, Carry], Carry], carry: Carry) -> Carry:
-    length = view.queries.shape[1]
-    size, _ = block_sizes(length, view.keys.shape[1], view.mask)
+def over_queries(scoring: Scoring, step: Callable[[Block, Carry], Carry], carry: Carry) -> Carry:
+    length = scoring.queries.shape[1]
+    size, _ = block_sizes(length, scoring.keys.shape[1], scoring.mask)
     return lax.fori_loop(
         0, -(-length // size), lambda i, carry: step(Block(i * size, size, length), carry), carry
     )
 
 
 def over_visible_keys(
-    view: View, rows: Block, step: Callable[[Block, View, Carry], Carry], carry: Carry
+    scoring: Scoring, rows: Block, step: Callable[[Block, Scoring, Carry], Carry], carry: Carry
 ) -> Carry:
     """Folds `step` over the key blocks of which some query in `rows` sees anything."""
-    queries, length = rows.of(view.queries), view.keys.shape[1]
-    _, size = block_sizes(rows.length, length, view.mask)
+    queries, length = rows.of(scoring.queries), scoring.keys.shape[1]
+    _, size = block_sizes(rows.length, length, scoring.mask)
     count = -(-length // size)
 
-    def narrowed(index: Int[Array, ""]) -> tuple[Block, View]:
+    def narrowed(index: Int[Array, ""]) -> tuple[Block, Scoring]:
         columns = Block(index * size, size, length)
-        keys = jnp.where(columns.unshared, columns.of(view.keys), EMPTY)
-        return columns, dataclasses.replace(view, queries=queries, keys=keys)
+        keys = jnp.where(columns.unshared, columns.of(scoring.keys), EMPTY)
+        return columns, dataclasses.replace(scoring, queries=queries, keys=keys)
 
-    if view.aligned and short_window(view.mask):
+    def by_block(flags: Bool[Array, "S"]) -> Bool[Array, "count size"]:
+        return jnp.pad(flags, (0, count * size - length)).reshape(count, size)
+
+    if scoring.aligned and short_window(scoring.mask):
         columns = Block(rows.start + rows.size - size, size, length)
-        return step(columns, dataclasses.replace(view, queries=queries, keys=columns.of(view.keys)), carry)
+        return step(
+            columns, dataclasses.replace(scoring, queries=queries, keys=columns.of(scoring.keys)), carry
+        )
     # A key's position alone says whether it is in reach, at O(S) for the row of blocks.
-    in_reach = view.keys <= queries[:, -1:]
-    if view.mask.keep:
-        in_reach &= view.mask.keep.covers(queries[:, :1], view.keys)
-    live = jnp.pad(in_reach.any(0), (0, count * size - length)).reshape(count, size).any(1)
-    if view.mask.sees:
+    earliest, latest = queries.min(1, keepdims=True), queries.max(1, keepdims=True)
+    in_reach = scoring.keys <= latest
+    if scoring.mask.keep:
+        in_reach &= scoring.mask.keep.covers(earliest, scoring.keys)
+    live = by_block(in_reach.any(0)).any(1)
+    if scoring.mask.sees:
 
         def looks_at(index: Int[Array, ""]) -> Array:
             return lax.cond(live[index], lambda: narrowed(index)[1].visible().any(), lambda: False)
@@ -105,49 +110,52 @@ def over_visible_keys(
         live = lax.map(looks_at, jnp.arange(count))
     order = jnp.argsort(~live)
     past: Any = 0
-    if is_wide(length, view.mask) and view.slopes is None and view.scale > 0:
+    if is_wide(length, scoring.mask) and scoring.is_plain and scoring.scale > 0:
 
-        def unmasked(index: Int[Array, ""], carry: Carry) -> Carry:
-            columns, part = narrowed(index)
+        def unmasked(turn: Int[Array, ""], carry: Carry) -> Carry:
+            columns, part = narrowed(order[turn])
             return step(columns, dataclasses.replace(part, all_seen=True), carry)
 
-        # Keys are in order here, and blocks wholly in every query's past save a pass over their scores.
-        past = (view.keys <= queries[:, :1]).sum(1).min() // size
+        # Blocks wholly in every query's past come first, and save a pass over their scores.
+        is_past = by_block((scoring.keys <= earliest).all(0)).all(1)
+        order, past = jnp.argsort(~live * 1 - is_past), is_past.sum()
         carry = lax.fori_loop(0, past, unmasked, carry)
     return lax.fori_loop(past, live.sum(), lambda i, carry: step(*narrowed(order[i]), carry), carry)
 
 
 def forward(
-    q: Float[Array, "B T N H"], k: Float[Array, "B S K H"], v: Float[Array, "B S K V"], view: View
-) -> tuple[Results, Saved]:
+    q: Float[Array, "B T N H"], k: Float[Array, "B S K H"], v: Float[Array, "B S K V"], scoring: Scoring
+) -> tuple[Partial, Saved]:
     def row_of_blocks(rows: Block, results: Arrays) -> Arrays:
         queries = rows.of(q).swapaxes(1, 2)
 
-        def absorb(columns: Block, part: View, running: Arrays) -> Arrays:
+        def absorb(columns: Block, part: Scoring, running: Arrays) -> Arrays:
             peak, total, out = running
             raw = products(queries, columns.of(k))
-            scores = part.finish(raw)
+            scores = part.scores(raw)
             # Taken from the raw products where it can be, so that scaling them fuses into the exponential.
-            top = raw.max(-1, keepdims=True) * view.scale if part.all_seen else scores.max(-1, keepdims=True)
+            top = (
+                raw.max(-1, keepdims=True) * scoring.scale if part.all_seen else scores.max(-1, keepdims=True)
+            )
             new_peak = jnp.maximum(peak, top)
-            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            total = fade * total + weights.sum(-1, keepdims=True)
-            return new_peak, total, fade * out + mix(weights, columns.of(v))
+            weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            total = rescale * total + weights.sum(-1, keepdims=True)
+            return new_peak, total, rescale * out + mix(weights, columns.of(v))
 
         zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
         nothing: Arrays = (zeros + HIDDEN, zeros + 1e-30, zeros.repeat(v.shape[-1], -1))
-        peak, total, out = over_visible_keys(view, rows, absorb, nothing)
+        peak, total, out = over_visible_keys(scoring, rows, absorb, nothing)
         parts = (out / total, peak + jnp.log(total))
         return tuple(rows.put(whole, part.swapaxes(1, 2)) for whole, part in zip(results, parts, strict=True))
 
     blank: Arrays = (blank_like(q, v.shape[-1]), blank_like(q, 1).astype(jnp.float32))
-    out, log_total = over_queries(view, row_of_blocks, blank)
-    return (out, log_total), (q, k, v, view, out, log_total)
+    out, log_total = over_queries(scoring, row_of_blocks, blank)
+    return (out, log_total), (q, k, v, scoring, out, log_total)
 
 
-def backward(saved: Saved, cotangents: Results) -> tuple[Array | None, ...]:
+def backward(saved: Saved, cotangents: Partial) -> PyTree:
     """Rebuilds each block's softmax from the saved log of its denominator, as FlashAttention does."""
-    q, k, v, view, out, log_total = saved
+    q, k, v, scoring, out, log_total = saved
     (d_out, d_log_total), kv_heads = cotangents, k.shape[2]
 
     def to_keys(weights: Float[Array, "B N T S"], x: Float[Array, "B N T X"]) -> Float[Array, "B S K X"]:
@@ -155,54 +163,66 @@ def backward(saved: Saved, cotangents: Results) -> tuple[Array | None, ...]:
         summed = jnp.einsum("kts,ktx->ksx", *stacked, preferred_element_type=jnp.float32)
         return summed.reshape(-1, kv_heads, *summed.shape[1:]).swapaxes(1, 2)
 
-    def row_of_blocks(rows: Block, grads: Arrays) -> Arrays:
+    def row_of_blocks(rows: Block, grads: PyTree) -> PyTree:
         queries, d_rows, outs, logs = (rows.of(x).swapaxes(1, 2) for x in (q, d_out, out, log_total))
         d_logs = rows.of(d_log_total).swapaxes(1, 2)
         d_rows, d_logs = (jnp.where(rows.unshared[:, None], x, 0) for x in (d_rows, d_logs))
         mean = (d_rows.astype(jnp.float32) * outs).sum(-1, keepdims=True) - d_logs
 
-        def spread(columns: Block, part: View, running: Arrays) -> Arrays:
-            d_queries, dk, dv = running
-            weights = jnp.exp(part.finish(products(queries, columns.of(k))) - logs)
-            d_scores = weights * (products(d_rows, columns.of(v)) - mean) * view.scale
-            dk = columns.put(dk, columns.of(dk) + to_keys(d_scores, queries))
+        def add_block(columns: Block, part: Scoring, running: PyTree) -> PyTree:
+            def to_scores(raw: Float[Array, "B N T S"], params: PyTree) -> Float[Array, "B N T S"]:
+                return dataclasses.replace(part, params=params).scores(raw)
+
+            d_queries, dk, dv, d_params = running
+            scores, pull_back = jax.vjp(to_scores, products(queries, columns.of(k)), part.params)
+            weights = jnp.exp(scores - logs)
+            d_raw, d_more = pull_back(weights * (products(d_rows, columns.of(v)) - mean))
+            dk = columns.put(dk, columns.of(dk) + to_keys(d_raw, queries))
             dv = columns.put(dv, columns.of(dv) + to_keys(weights, d_rows))
-            return d_queries + mix(d_scores, columns.of(k)), dk, dv
+            return d_queries + mix(d_raw, columns.of(k)), dk, dv, jax.tree.map(jnp.add, d_params, d_more)
 
         dq, *rest = grads
-        d_queries, dk, dv = over_visible_keys(view, rows, spread, (rows.of(dq).swapaxes(1, 2), *rest))
-        return rows.put(dq, d_queries.swapaxes(1, 2)), dk, dv
+        d_queries, *rest = over_visible_keys(scoring, rows, add_block, (rows.of(dq).swapaxes(1, 2), *rest))
+        return rows.put(dq, d_queries.swapaxes(1, 2)), *rest
 
-    grads = over_queries(view, row_of_blocks, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)))
-    return *(grad.astype(q.dtype) for grad in grads), None
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (q, k, v, scoring.params))
+    *grads, d_params = over_queries(scoring, row_of_blocks, zeros)
+    no_gradient: Any = {"queries": None, "keys": None, "first_head": None}
+    return *(grad.astype(q.dtype) for grad in grads), dataclasses.replace(
+        scoring, params=d_params, **no_gradient
+    )
 
 
 @jax.custom_vjp
-def with_log_total(q: Array, k: Array, v: Array, view: View) -> Results:
-    return forward(q, k, v, view)[0]
+def with_log_total(q: Array, k: Array, v: Array, scoring: Scoring) -> Partial:
+    return forward(q, k, v, scoring)[0]
 
 
 def attend(
-    q: Float[Array, "B T N H"], k: Float[Array, "B S K H"], v: Float[Array, "B S K V"], view: View
+    q: Float[Array, "B T N H"], k: Float[Array, "B S K H"], v: Float[Array, "B S K V"], scoring: Scoring
 ) -> Float[Array, "B T N V"]:
-    return with_log_total(q, k, v, view)[0]
+    return with_log_total(q, k, v, scoring)[0]
 
 
-def one_block(problem: Problem) -> int:
-    rows, columns = block_sizes(problem.queries, problem.keys, problem.mask)
-    return problem.heads * rows * columns
+def one_block(workload: Workload) -> int:
+    rows, columns = block_sizes(workload.queries, workload.keys, workload.mask)
+    return workload.heads * rows * columns
 
 
-def scratch_bytes(problem: Problem, chip: Chip) -> int:
-    rows, columns = block_sizes(problem.queries, problem.keys, problem.mask)
-    in_place = problem.dtype == "float32" and chip.is_at_least(AMPERE)  # the softmax, over its scores
-    scores = one_block(problem) * (SCORE_BYTES if in_place else naive.score_bytes(problem, chip))
-    running_sums = problem.heads * (rows * problem.value_dim + problem.queries) * SCORE_BYTES
+def scratch_bytes(workload: Workload, chip: Chip) -> int:
+    rows, columns = block_sizes(workload.queries, workload.keys, workload.mask)
+    in_place = workload.dtype == "float32" and chip.is_at_least(AMPERE)  # the softmax, over its scores
+    scores = one_block(workload) * (SCORE_BYTES if in_place else naive.score_bytes(workload, chip))
+    running_sums = workload.heads * (rows * workload.value_dim + workload.queries) * SCORE_BYTES
     # A block of Q, and one of K or V, with the heads first. An accelerator also turns all three round whole.
-    blocks = problem.heads * rows * problem.key_dim + problem.kv_heads * columns * problem.value_dim
-    copies = 2 if widens(chip, problem.dtype) else 0 if chip == CPU else 1
-    return scores + running_sums + blocks * problem.item_bytes + copies * problem.input_bytes
+    blocks = workload.heads * rows * workload.key_dim + workload.kv_heads * columns * workload.value_dim
+    copies = 2 if widens(chip, workload.dtype) else 0 if chip == CPU else 1
+    return scores + running_sums + blocks * workload.item_bytes + copies * workload.input_bytes
 
 
 with_log_total.defvjp(forward, backward)
-KERNEL = Kernel(attend, one_block, scratch_bytes)
+# Narrow blocks, wide ones, and those for a few queries after a long cache.
+PATHS = ((301, 301), (2051, 2051), (45, 4201))
+KERNEL = Kernel(
+    attend, one_block, scratch_bytes, with_log_total=with_log_total, takes_score_mods=True, paths=PATHS
+)

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tokattn.attention import mask_blocks
-from tokattn.attention.kernels import Kernel, Problem
-from tokattn.attention.mask import Mask, View
+from tokattn.attention.kernels import Kernel, Workload
+from tokattn.attention.mask import Mask
+from tokattn.attention.scoring import Scoring
 from tokattn.theory.chip import Chip
 
 LANES = 128
@@ -118,7 +119,7 @@ def attend(
     q: Float[Array, "B T N H"],
     k: Float[Array, "B T K H"],
     v: Float[Array, "B T K V"],
-    view: View,
+    scoring: Scoring,
     interpret: bool = False,
 ) -> Float[Array, "B T N V"]:
     length = q.shape[1]
@@ -131,22 +132,22 @@ def attend(
 
     # A TPU refuses bfloat16 operands at a higher precision, and their products are exact without it.
     precision = "default" if q.dtype == jnp.bfloat16 else jax.config.jax_default_matmul_precision
-    kernel = _at_precision(precision, jax.vmap(_kernel(view.mask, length + padding, block, interpret)))
-    out = kernel(laid_out(q * view.scale), laid_out(k), laid_out(v))
+    kernel = _at_precision(precision, jax.vmap(_kernel(scoring.mask, length + padding, block, interpret)))
+    out = kernel(laid_out(q * scoring.scale), laid_out(k), laid_out(v))
     return out[:, :, :length].swapaxes(1, 2)
 
 
-def refusal(problem: Problem, chip: Chip) -> str | None:
-    if problem.dtype == "float16":
+def refusal(workload: Workload, chip: Chip) -> str | None:
+    if workload.dtype == "float16":
         return "needs bfloat16 or float32"
-    return "runs only whole prompts, without ALiBi" if problem.biased or not problem.aligned else None
+    return "runs only whole prompts, without ALiBi" if workload.biased or not workload.aligned else None
 
 
-def scratch_bytes(problem: Problem, chip: Chip) -> int:
+def scratch_bytes(workload: Workload, chip: Chip) -> int:
     """Its inputs and its output once more, with the heads first."""
-    return problem.input_bytes + problem.output_bytes
+    return workload.input_bytes + workload.output_bytes
 
 
 KERNEL = Kernel(
-    attend, scores_held=lambda problem: 0, scratch_bytes=scratch_bytes, refusal=refusal, preferred_on="tpu"
+    attend, scores_held=lambda workload: 0, scratch_bytes=scratch_bytes, refusal=refusal, preferred_on="tpu"
 )

@@ -5,7 +5,8 @@ That is about 1/stride of full attention's work, so still quadratic. The cache k
 
 from jaxtyping import Array, Bool, Int
 
-from tokattn.attention.mask_variant import MaskVariant
+from tokattn.attention.mask_rule import MaskRule
+from tokattn.attention.softmax_variant import Softmax
 from tokattn.errors import require_count
 from tokattn.theory.blocks import causal_pairs, quadratic_sum
 
@@ -36,7 +37,7 @@ def shorter_prompts_pairs(length: int, block: int, local: int, stride: int) -> i
     return sum(quadratic_sum(ending_in, run) for run in runs) + ending_in(whole, rest)
 
 
-class BlockSparse(MaskVariant):
+class BlockSparse(MaskRule):
     """Formulas in place of the counts that another mask makes on the device."""
 
     def pairs(self, start: int, stop: int) -> int:
@@ -54,7 +55,7 @@ class BlockSparse(MaskVariant):
         return stop - (distant - strided) * block
 
 
-@BlockSparse.of
+@lambda function: Softmax(parts=(BlockSparse.of(function),))
 def block_sparse(
     query: Int[Array, "..."], key: Int[Array, "..."], block: int = 256, local: int = 2, stride: int = 8
 ) -> Bool[Array, "..."]:

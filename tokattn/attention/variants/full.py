@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Bool, Int
 
-from tokattn.attention.mask_variant import mask_variant
+from tokattn.attention.decorators import mask_variant
 
 
 @mask_variant(sees_all_kept=True)

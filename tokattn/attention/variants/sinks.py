@@ -1,13 +1,12 @@
 """A window, plus the first few tokens, on which trained models park their spare attention.
 
-Tokens keep their positions in the text. StreamingLLM (Xiao et al., 2024) renumbers them by their place in
-the cache instead, so that, unlike here, the distance to a sink stays within the trained length.
+Tokens keep their positions in the text, so unlike under `streaming`, a sink grows ever more distant.
 """
 
 from jaxtyping import Array, Bool, Int
 
+from tokattn.attention.decorators import mask_variant
 from tokattn.attention.mask import Keep
-from tokattn.attention.mask_variant import mask_variant
 
 
 @mask_variant(keep=lambda window, first: Keep(last=window, first=first), sees_all_kept=True)

@@ -2,8 +2,8 @@
 
 from jaxtyping import Array, Bool, Int
 
+from tokattn.attention.decorators import mask_variant
 from tokattn.attention.mask import Keep
-from tokattn.attention.mask_variant import mask_variant
 
 
 @mask_variant(keep=lambda window: Keep(last=window), sees_all_kept=True)

@@ -12,7 +12,7 @@ from tokattn.model.families.pieces import (
     refuse,
     with_latent,
 )
-from tokattn.theory.config import Experts
+from tokattn.theory.layers import Experts
 
 
 def _on_every_layer(config: Any, **differences: Any) -> Experts:

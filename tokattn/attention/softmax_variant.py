@@ -1,0 +1,312 @@
+"""Softmax attention as a variant: its parts, how they combine, and the costs that follow from them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from tokattn.attention import part_costs
+from tokattn.attention.eviction import BOOKKEEPING_BYTES, Eviction
+from tokattn.attention.kernels import Workload
+from tokattn.attention.mask import Mask
+from tokattn.attention.mask_rule import MaskRule
+from tokattn.attention.part import Part
+from tokattn.attention.positions import Span
+from tokattn.attention.scoring import ScoreMod
+from tokattn.attention.selection import Selection
+from tokattn.attention.softmax import Attention, Inputs, Parts, SoftmaxAttention
+from tokattn.attention.storage import Codec, Storage
+from tokattn.attention.variant import Core, Mixer, Variant
+from tokattn.errors import Unsupported, UserError
+from tokattn.theory import blocks
+from tokattn.theory.chip import Chip
+from tokattn.theory.config import ModelConfig
+
+Kind = TypeVar("Kind", bound=Part)
+
+
+class Heads(NamedTuple):
+    """The sizes that attention works with in one pass."""
+
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Softmax(Variant):
+    """With no parts it is full attention. A subclass may change the projections, as `latent` does."""
+
+    parts: tuple[Part, ...] = dataclasses.field(default=(), kw_only=True)
+
+    # Its parts, and how they combine
+
+    def __post_init__(self) -> None:
+        kinds = [part.kind for part in self.parts if not isinstance(part, ScoreMod)]
+        if repeated := [kind for kind in kinds if kinds.count(kind) > 1]:
+            raise UserError(
+                f"attention {self.name} may have only one {repeated[0]}: write them as one function"
+            )
+        for part in self.parts:
+            if differing := [key for key, value in part.arguments if repr(value) != repr(self.settings[key])]:
+                raise UserError(
+                    f"the parts of attention {self.name} differ in {differing[0]}: rename it in one"
+                )
+        if self.eviction and self.selection and (self.selection.has("index") or self.selection.has("params")):
+            raise Unsupported(f"attention {self.name}: an evicting cache holds no index, so drop either part")
+
+    def __and__(self, other: Any) -> "Softmax":
+        if not isinstance(other, Softmax) or Softmax not in (type(self), type(other)):
+            name = getattr(other, "name", repr(other))
+            raise UserError(
+                f"attention {self.name} and {name} cannot share a layer: list them, to mix by layer"
+            )
+        parts = [
+            part for part in (*self.parts, *other.parts) if not (part.is_built_in and part.name == "full")
+        ]
+        return dataclasses.replace(other if type(self) is Softmax else self, parts=tuple(parts) or self.parts)
+
+    def _part(self, kind: type[Kind]) -> Kind | None:
+        return next((part for part in self.parts if isinstance(part, kind)), None)
+
+    @property
+    def rule(self) -> MaskRule | None:
+        return self._part(MaskRule)
+
+    @property
+    def selection(self) -> Selection | None:
+        return self._part(Selection)
+
+    @property
+    def eviction(self) -> Eviction | None:
+        return self._part(Eviction)
+
+    @property
+    def score_mods(self) -> tuple[ScoreMod, ...]:
+        return tuple(part for part in self.parts if isinstance(part, ScoreMod))
+
+    @property
+    def mask(self) -> Mask:
+        return self.rule.mask if self.rule else Mask()
+
+    @property
+    def name(self) -> str:
+        return "&".join(part.name for part in self.parts)
+
+    def __repr__(self) -> str:
+        return " & ".join(map(repr, self.parts))
+
+    @property
+    def definitions(self) -> tuple[Any, ...]:
+        return tuple(part.functions.main for part in self.parts)
+
+    @property
+    def own_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in super().settings.items() if key != "parts"}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: value for part in self.parts for key, value in part.arguments} | self.own_settings
+
+    def __call__(self, **settings: Any) -> Self:
+        if unknown := settings.keys() - self.settings.keys():
+            raise UserError(f"attention {self.name} has no setting {min(unknown)!r}")
+        own = {key: value for key, value in settings.items() if key in self.own_settings}
+        return dataclasses.replace(self, parts=tuple(part.configured(settings) for part in self.parts), **own)
+
+    def pinned(self) -> Self:
+        parts = tuple(part.pinned() if isinstance(part, MaskRule) else part for part in self.parts)
+        return self if parts == self.parts else dataclasses.replace(self, parts=parts)
+
+    @property
+    def is_opaque(self) -> bool:
+        return any(not (part.is_built_in or isinstance(part, MaskRule)) for part in self.parts)
+
+    @property
+    def is_plain(self) -> bool:
+        keep = self.rule and self.rule.keep
+        return type(self) is Softmax and self.parts == (self.rule,) and not (keep and keep.moves_sinks)
+
+    def refusal(self, use: str) -> str | None:
+        if self.eviction and self.eviction.acts_on_prompt:
+            return "it acts once, at the end of a whole prompt"
+        if use == "training" and self.selection and self.selection.has("params"):
+            return "no gradient passes through a choice, so its ranking would stay random"
+        return None
+
+    # The layer
+
+    def heads(self, config: ModelConfig, prompt: bool) -> Heads:
+        return Heads(config.kv_heads, config.head_dim, config.head_dim)
+
+    def vector_sizes(self, config: ModelConfig) -> tuple[int, ...]:
+        """What a token adds to each KV head's cache."""
+        return config.head_dim, config.head_dim
+
+    def query_width(self, config: ModelConfig) -> int:
+        return config.d_model
+
+    def uses_kernel(self) -> bool:
+        """Whether a prompt does."""
+        return not self.selection and (not self.eviction or self.eviction.acts_on_prompt)
+
+    def _codec(self, config: ModelConfig, size: int) -> Codec:
+        return Codec(self._part(Storage) or config.stored_dtype, size)
+
+    def _ranking(self, config: ModelConfig) -> part_costs.Ranking | None:
+        if not self.selection:
+            return None
+        kv_heads, key_dim, _ = self.heads(config, prompt=False)
+        return part_costs.ranking(self.selection, config, kv_heads, key_dim, self.query_width(config))
+
+    def _index_codec(self, config: ModelConfig) -> Codec | None:
+        if self.eviction or not (self.selection and (ranking := self._ranking(config))):
+            return None
+        has_index = self.selection.has("index")
+        return self._codec(config, ranking.size) if has_index else Codec(config.dtype, ranking.size)
+
+    def parts_for(self, config: ModelConfig) -> Parts:
+        mask = self.mask
+        if mask.keep and mask.keep.moves_sinks:
+            if config.position in ("learned", "sinusoidal"):
+                raise Unsupported(
+                    f"attention {self.name} cannot renumber {config.position} positions: use sinks"
+                )
+            if mask.sees or self.selection or self.eviction:
+                raise Unsupported(
+                    f"attention {self.name} counts positions within the cache, which needs "
+                    "sees_all_kept=True, and neither a selection nor an eviction rule"
+                )
+        codecs = tuple(self._codec(config, size) for size in self.vector_sizes(config))
+        kv_heads = self.heads(config, prompt=False).kv_heads
+        index = self._index_codec(config)
+        return Parts(mask, self.score_mods, self.selection, self.eviction, kv_heads, codecs, index)
+
+    def build(self, config: ModelConfig, rngs: nnx.Rngs) -> Mixer:
+        return SoftmaxAttention(self.parts_for(config), config, rngs)
+
+    # Its costs
+
+    def params(self, config: ModelConfig) -> int:
+        return blocks.projection_params(config) + self.part_params(config)
+
+    def part_params(self, config: ModelConfig) -> int:
+        shapes = [part.param_shapes(config, query_width=self.query_width(config)) for part in self.parts]
+        return sum(leaf.size for leaf in jax.tree.leaves(shapes))
+
+    def projection_flops(self, config: ModelConfig) -> int:
+        return 2 * blocks.projection_weights(config) + self.index_flops(config)
+
+    def index_flops(self, config: ModelConfig) -> int:
+        return ranking.token_flops if (ranking := self._ranking(config)) else 0
+
+    def stored_dtype(self, config: ModelConfig) -> str:
+        return "custom" if self._part(Storage) else config.stored_dtype
+
+    def held(self, context: int) -> int:
+        """The tokens in the cache."""
+        keep = self.rule.keep if self.rule else None
+        if self.eviction:
+            return min(context, self.eviction.size(keep))
+        return min(context, keep.size) if keep and not self.selection else context
+
+    def _token_bytes(self, config: ModelConfig) -> int:
+        vectors = sum(self._codec(config, size).nbytes for size in self.vector_sizes(config))
+        kv_heads = self.heads(config, prompt=False).kv_heads
+        return kv_heads * (vectors + (BOOKKEEPING_BYTES if self.eviction else 0))
+
+    def _summary_bytes(self, config: ModelConfig) -> int:
+        ranking, codec = self._ranking(config), self._index_codec(config)
+        return ranking.rows * codec.nbytes if ranking and codec else 0
+
+    def cache_bytes(self, config: ModelConfig, context: int) -> int:
+        summaries = self.selection.blocks(context) * self._summary_bytes(config) if self.selection else 0
+        return self.held(context) * self._token_bytes(config) + summaries
+
+    def cache_traffic_bytes(self, config: ModelConfig, start: int, stop: int) -> int:
+        """A prompt writes all that the cache keeps. A later pass need touch only what its queries see."""
+        if start == 0:
+            return self.cache_bytes(config, stop)
+        tokens, summaries = self.held(stop), 0
+        if self.selection and not self.eviction:  # at best, all its queries choose as the last does
+            tokens = max(self.pairs(stop - 1, stop), stop - start)
+            summaries = max(self.selection.rankings(stop) - self.selection.rankings(stop - 1), 1)
+        elif self.rule and not self.rule.sees_all_kept:
+            tokens = min(tokens, self.rule.keys_seen(start, stop))
+        return tokens * self._token_bytes(config) + summaries * self._summary_bytes(config)
+
+    def pairs(self, start: int, stop: int) -> int:
+        """Of queries and keys. Where parts combine it is the fewest that any of them allows."""
+        counts = [self.rule.pairs(start, stop) if self.rule else blocks.causal_pairs(start, stop)]
+        if self.eviction and not (self.eviction.acts_on_prompt and start == 0):
+            counts.append(blocks.causal_pairs(start, stop, self.eviction.size(None)))
+        if self.selection:
+            counts.append(self.selection.pairs(stop) - self.selection.pairs(start))
+        return min(counts)
+
+    def _flops_formula(self, config: ModelConfig) -> Callable[[int, int], int]:
+        ranking = self._ranking(config)
+
+        def flops(start: int, stop: int) -> int:
+            _, key_dim, value_dim = self.heads(config, prompt=start == 0)
+            total = self.pairs(start, stop) * blocks.pair_flops(config.heads, key_dim, value_dim)
+            if ranking and self.selection and not self.eviction:
+                total += ranking.flops * (self.selection.rankings(stop) - self.selection.rankings(start))
+            return total
+
+        return flops
+
+    def flops(self, config: ModelConfig, start: int, stop: int) -> int:
+        return self._flops_formula(config)(start, stop)
+
+    def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int:
+        flops = self._flops_formula(config)
+        if self.selection or self.eviction:
+            return sum(flops(context - 1 if cached else 0, context) for context in contexts)
+        if cached:  # the first step stands apart, since a sequence's first token is a prompt
+            return flops(contexts[0] - 1, contexts[0]) + (
+                flops(contexts[0], contexts[-1]) if contexts[1:] else 0
+            )
+        pairs = self.rule.summed_pairs(contexts) if self.rule else blocks.summed_causal_pairs(contexts)
+        _, key_dim, value_dim = self.heads(config, prompt=True)
+        return pairs * blocks.pair_flops(config.heads, key_dim, value_dim)
+
+    def workload(self, config: ModelConfig, context: int) -> Workload | None:
+        if not self.uses_kernel():
+            return None
+        mask = self.rule.outline if self.rule else Mask()
+        moves_sinks = bool(mask.keep and mask.keep.moves_sinks)
+        if mask.keep and moves_sinks:
+            mask = Mask(dataclasses.replace(mask.keep, first=0, renumbered=False))
+        sizes = (context, context, config.heads, *self.heads(config, prompt=True))
+        biased = config.position == "alibi"
+        return Workload(*sizes, config.dtype, mask, biased, True, bool(self.score_mods), moves_sinks)
+
+    def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
+        if self.uses_kernel():
+            return super().attention_bytes(config, context, batch, chip)
+        return batch * part_costs.scratch_bytes(self.parts_for(config), config, context, chip)
+
+    def core(self, config: ModelConfig, batch: int, context: int) -> Core:
+        """Any parameters of its parts are as they start out. An index is made from `x`, the last input."""
+        pinned, has_index = self.pinned(), bool(self.selection and self.selection.has("index"))
+        kv_heads, key_dim, value_dim = self.heads(config, prompt=True)
+        sizes = [(config.heads, key_dim), (kv_heads, key_dim), (kv_heads, value_dim)]
+        if not self.uses_kernel():
+            sizes = [sizes[0], *((kv_heads, size) for size in self.vector_sizes(config))]
+        count = len(sizes) - 1
+        sizes_of_index = [(self.query_width(config),), (config.d_model,)] if has_index else []
+
+        def attend(q: Float[Array, "B T N H"], *rest: Array) -> Float[Array, "B T N V"]:
+            codecs = tuple(Codec(config.dtype, x.shape[-1]) for x in rest[:count])
+            parts = dataclasses.replace(pinned.parts_for(config), kv_heads=kv_heads, codecs=codecs)
+            layer = Attention(parts, config, nnx.Rngs(0), self.query_width(config))
+            query_input, x = rest[count:] or (None, None)
+            inputs = Inputs(lambda positions: q, rest[:count], key_dim**-0.5, x, query_input)
+            return layer(inputs, Span.whole(batch, context), None)[0]
+
+        shapes = ((batch, context, *size) for size in (*sizes, *sizes_of_index))
+        return Core(attend, tuple(jax.ShapeDtypeStruct(shape, config.dtype) for shape in shapes))

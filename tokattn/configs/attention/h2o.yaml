@@ -1,0 +1,2 @@
+_target_: tokattn.attention.variants.h2o.h2o
+budget: 512  # tokens for each KV head

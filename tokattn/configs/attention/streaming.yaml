@@ -1,0 +1,3 @@
+_target_: tokattn.attention.variants.streaming.streaming
+window: 512
+first: 4
