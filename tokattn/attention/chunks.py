@@ -1,63 +1,138 @@
-"""Carries a recurrent state through a prompt, a chunk of tokens at a time."""
+"""Carries a recurrent state through a prompt, a chunk of tokens at a time, and counts what that costs."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree, Shaped
 
 from tokattn.attention.heads import blank_like
-from tokattn.theory.chip import CPU, Chip
+from tokattn.theory import blocks
+from tokattn.theory.chip import CPU, Chip, widens
 
 Step = Callable[[PyTree, Sequence[Array]], tuple[PyTree, Array]]
 
+CHUNKS_AT_ONCE = 16
+LEAST_LOG = -104.0  # whose exponential is 0 in float32
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _scan(step: Step, state: PyTree, chunks: Sequence[Array]) -> tuple[PyTree, Array]:
-    """`lax.scan`, but into a buffer that is not made until the inputs are."""
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _scan(
+    step: Step, each: jax.ShapeDtypeStruct, state: PyTree, chunks: Sequence[Array]
+) -> tuple[PyTree, Array]:
+    """`lax.scan`, but into a buffer that is not made until the inputs are. `each` is one step's output."""
 
     def write(index: Array, carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
         state, out = step(carry[0], [x[index] for x in chunks])
         return state, jax.lax.dynamic_update_index_in_dim(carry[1], out, index, 0)
 
-    first = chunks[0]
-    return jax.lax.fori_loop(0, len(first), write, (state, blank_like(first, first.shape[-1])))
+    blank = blank_like(chunks[0], each.size).astype(each.dtype)
+    return jax.lax.fori_loop(0, len(blank), write, (state, blank))
 
 
 @_scan.defjvp
-def _scan_jvp(step: Step, primals: PyTree, tangents: PyTree) -> PyTree:
+def _scan_jvp(step: Step, each: jax.ShapeDtypeStruct, primals: PyTree, tangents: PyTree) -> PyTree:
     # Differentiated as it is written, it would copy the whole buffer for each chunk.
     return jax.jvp(functools.partial(jax.lax.scan, step), primals, tangents)
 
 
 def over_chunks(
-    step: Step, state: PyTree, inputs: Sequence[Shaped[Array, "#B T ..."]], chunk: int
+    step: Step,
+    state: PyTree,
+    inputs: Sequence[Shaped[Array, "B T ..."]],
+    chunk: int,
+    out: jax.ShapeDtypeStruct,
 ) -> tuple[PyTree, Float[Array, "B T ..."]]:
-    """`step` gives the new state, and an output like its first input. The last chunk is padded with zeros."""
-    batch, length, *rest = inputs[0].shape
-    if length <= chunk:
+    """`step` gives the new state, and an output like `out` for each token. The last chunk ends in zeros."""
+    batch, length = inputs[0].shape[:2]
+    if length == chunk:
         return step(state, inputs)
     count = -(-length // chunk)
-    shapes = [(len(x), chunk, *x.shape[2:]) for x in inputs]
+    shapes = [(batch, chunk, *x.shape[2:]) for x in inputs]
 
-    def in_chunks(x: Shaped[Array, "#B T ..."]) -> Shaped[Array, "chunks flat"]:
+    def in_chunks(x: Shaped[Array, "B T ..."]) -> Shaped[Array, "chunks flat"]:
         # Flat, or a GPU's compiler would turn whole inputs round to suit one chunk's matmuls.
-        padded = jnp.pad(x.reshape(len(x), length, -1), [(0, 0), (0, -length % chunk), (0, 0)])
-        return padded.reshape(len(x), count, -1).swapaxes(0, 1).reshape(count, -1)
+        padded = jnp.pad(x.reshape(batch, length, -1), [(0, 0), (0, -length % chunk), (0, 0)])
+        return padded.reshape(batch, count, -1).swapaxes(0, 1).reshape(count, -1)
 
     def flat_step(state: PyTree, flat: Sequence[Array]) -> tuple[PyTree, Array]:
-        state, out = step(state, list(map(jnp.reshape, flat, shapes)))
-        return state, out.ravel()
+        state, outputs = step(state, list(map(jnp.reshape, flat, shapes)))
+        return state, outputs.ravel()
 
-    state, out = _scan(flat_step, state, list(map(in_chunks, inputs)))
-    return state, out.reshape(count, batch, -1).swapaxes(0, 1).reshape(batch, -1, *rest)[:, :length]
+    each = jax.ShapeDtypeStruct((batch * chunk * out.size,), out.dtype)
+    state, flat = _scan(flat_step, each, state, list(map(in_chunks, inputs)))
+    rows = flat.reshape(count, batch, -1).swapaxes(0, 1)
+    return state, rows.reshape(batch, -1, *out.shape)[:, :length]
 
 
-def copied_bytes(inputs: int, output: int, length: int, chunk: int, batch: int, chip: Chip) -> int:
-    """What `over_chunks` holds for one sequence's inputs and output of these sizes."""
+def several(length: int, chunk: int) -> int:
+    """How many tokens to take at once so that a matmul covers several whole chunks, with little padding."""
     if length <= chunk:
-        return 0
-    if length % chunk:  # padded copies of both, and on a CPU one more to cut the output back
-        return inputs + output * (2 if chip == CPU else 1)
-    return inputs if batch > 1 else 0  # one sequence's chunks are in order already
+        return length
+    count = math.ceil(length / chunk)
+    passes = math.ceil(count / CHUNKS_AT_ONCE)
+    return chunk * math.ceil(count / passes)
+
+
+def by_chunk(x: Float[Array, "T N *X"], chunk: int) -> Float[Array, "chunks N C *X"]:
+    """Chunks and heads lead, as the batch of a matmul."""
+    return x.reshape(-1, min(chunk, len(x)), *x.shape[1:]).swapaxes(1, 2)
+
+
+def by_token(x: Float[Array, "chunks N C X"]) -> Float[Array, "T N X"]:
+    return x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3])
+
+
+class Decays(NamedTuple):
+    """The share that is left after a stretch of one chunk."""
+
+    from_start: Float[Array, "*B C"]  # of the state before the chunk, at each token
+    between: Float[Array, "*B C C"]  # of a column's token, at a row's; 0 for the future
+    to_end: Float[Array, "*B C"]  # of each token, after the chunk
+    whole: Float[Array, "*B"]  # of the state before the chunk, after it
+
+
+def decays(log_decay: Float[Array, "*B C"]) -> Decays:
+    log_decay = jnp.clip(log_decay, LEAST_LOG, 0)
+    # After a strong decay, one running sum would round weak ones away. Whole numbers add up exactly.
+    rounded = jnp.round(log_decay)
+    coarse = rounded.cumsum(-1)
+    fine = (log_decay - rounded).cumsum(-1)
+    gaps = (coarse[..., :, None] - coarse[..., None, :]) + (fine[..., :, None] - fine[..., None, :])
+    # The future's gaps are positive and would overflow, so they are masked before the exponential.
+    is_past = jnp.tri(log_decay.shape[-1], dtype=bool)
+    between = jnp.exp(jnp.where(is_past, gaps, -jnp.inf))
+    from_start = jnp.exp(coarse + fine)
+    return Decays(from_start, between, between[..., -1, :], from_start[..., -1])
+
+
+def pairs(length: int, chunk: int) -> int:
+    """Of a token with itself or an earlier one in its chunk."""
+    whole, rest = divmod(length, chunk)
+    return whole * blocks.causal_pairs(0, chunk) + blocks.causal_pairs(0, rest)
+
+
+def summed_flops(flops: Callable[[int], int], chunk: int, contexts: range, cached: bool) -> int:
+    """Of a decode step at each context, given the `flops` of a call by its number of tokens."""
+    if cached:
+        return len(contexts) * flops(1)
+    # A prompt's FLOPs lie on a line at lengths that are whole chunks apart. One token alone is not chunked.
+    first, rest = contexts[:1], contexts[1:]
+    lines = (rest[offset::chunk] for offset in range(min(chunk, len(rest))))
+    return sum(map(flops, first)) + sum(blocks.quadratic_sum(flops, line) for line in lines)
+
+
+def held_bytes(inputs: int, output: int, length: int, chunk: int, batch: int, dtype: str, chip: Chip) -> int:
+    """What `over_chunks` adds to one sequence's inputs of this size: its output, and copies of both."""
+    if length == chunk:
+        copies = 0
+    elif length % chunk:  # padded copies of both, and on a CPU one more to cut the output back
+        copies = inputs + output * (2 if chip == CPU else 1)
+    else:
+        copies = inputs if batch > 1 else 0  # one sequence's chunks are in order already
+    if widens(chip, dtype):
+        copies = 2 * inputs + (output if copies else 0)
+    return output + copies

@@ -4,118 +4,102 @@ A prompt runs in chunks: pairwise within a chunk, and through the state from one
 the numerator only, as in RoFormer, so that the denominator stays positive.
 """
 
-import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
 
 from tokattn.attention import chunks
-from tokattn.attention.positions import Span, rotate
-from tokattn.attention.variant import Core, Mixer, Projected
-from tokattn.errors import Unsupported, require_count
+from tokattn.attention.positions import rotate
+from tokattn.attention.recurrent import Recurrent
+from tokattn.attention.variant import Mixer
+from tokattn.errors import Unsupported
 from tokattn.theory import blocks
-from tokattn.theory.chip import Chip, widens
+from tokattn.theory.chip import Chip
 from tokattn.theory.config import ModelConfig
 
-if TYPE_CHECKING:
-    from flax import nnx
-
-State = tuple[Float[Array, "B K H H"], Float[Array, "B K H"]]  # the sums of key ⊗ value, and of keys
+State = tuple[Float[Array, "K H H"], Float[Array, "K H"]]  # the sums of key ⊗ value, and of keys
+EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class Linear(Projected):
+class Linear(Recurrent):
     chunk: int = 128
 
     refused_positions = ("alibi",)
+    takes_positions = True
+    masks_padding = True
 
-    def __post_init__(self) -> None:
-        require_count(chunk=self.chunk)
-
-    def build(self, config: ModelConfig, rngs: "nnx.Rngs") -> Mixer:
-        from tokattn.attention.variants.linear_layer import LinearAttention
-
-        if config.position in self.refused_positions:
+    def build(self, config: ModelConfig, rngs: nnx.Rngs) -> Mixer:
+        if config.position == "alibi":
             raise Unsupported("linear attention has no scores for ALiBi to bias")
-        if config.cache_dtype not in (None, "float32"):
-            raise Unsupported(f"linear attention sums its state in float32, not {config.cache_dtype}")
-        return LinearAttention(config, self.chunk, rngs)
+        return super().build(config, rngs)
 
-    def cache_bytes(self, config: ModelConfig, context: int) -> int:
-        return 4 * config.kv_heads * config.head_dim * (config.head_dim + 1)
+    def state(self, config: ModelConfig) -> State:
+        shape = (config.kv_heads, config.head_dim)
+        return jnp.zeros((*shape, config.head_dim), jnp.float32), jnp.zeros(shape, jnp.float32)
 
-    def stored_dtype(self, config: ModelConfig) -> str:
-        return "float32"
+    def update(
+        self,
+        config: ModelConfig,
+        state: State,
+        q: Float[Array, "N H"],
+        k: Float[Array, "K H"],
+        v: Float[Array, "K H"],
+        position: Int[Array, ""],
+    ) -> tuple[State, Float[Array, "N H"]]:
+        memory, total = state
+        queries, keys = features(q), features(k)
+        grouped = (config.kv_heads, -1, config.head_dim)
+        turned_q = rotate(queries, position, config).reshape(grouped)
+        turned_k = rotate(keys, position, config)
+        memory += jnp.einsum("kh,kv->khv", turned_k, v)
+        total += keys
+        out = jnp.einsum("kgh,khv->kgv", turned_q, memory)
+        out /= (queries.reshape(grouped) * total[:, None]).sum(-1, keepdims=True) + EPSILON
+        return (memory, total), out.reshape(q.shape)
+
+    def update_chunk(
+        self,
+        config: ModelConfig,
+        state: State,
+        q: Float[Array, "T N H"],
+        k: Float[Array, "T K H"],
+        v: Float[Array, "T K H"],
+        positions: Int[Array, "T"],
+        real: Bool[Array, "T"],
+    ) -> tuple[State, Float[Array, "T N H"]]:
+        memory, total = state
+        queries = features(q)
+        keys = features(k) * real[:, None, None]
+        grouped = (len(q), config.kv_heads, -1, config.head_dim)
+        turned_q = rotate(queries, positions, config).reshape(grouped)
+        turned_k = rotate(keys, positions, config)
+        within = jnp.tril(jnp.einsum("tkgh,skh->kgts", turned_q, turned_k))
+        out = jnp.einsum("kgts,skv->tkgv", within, v) + jnp.einsum("tkgh,khv->tkgv", turned_q, memory)
+        totals = total + keys.cumsum(0)
+        out /= (queries.reshape(grouped) * totals[:, :, None]).sum(-1, keepdims=True) + EPSILON
+        memory += jnp.einsum("skh,skv->khv", turned_k, v)
+        return (memory, totals[-1]), out.reshape(q.shape)
 
     def flops(self, config: ModelConfig, start: int, stop: int) -> int:
-        size, (whole, rest) = config.head_dim, divmod(stop - start, self.chunk)
-        pairs = whole * blocks.causal_pairs(0, self.chunk) + blocks.causal_pairs(0, rest)
-        through_state = (stop - start) * 2 * (config.heads + config.kv_heads) * size * size
-        return through_state + pairs * blocks.pair_flops(config.heads, size, size)
+        size, tokens = config.head_dim, stop - start
+        through_state = tokens * 2 * (config.heads + config.kv_heads) * size * size
+        if tokens == 1:
+            return through_state
+        return through_state + chunks.pairs(tokens, self.chunk) * blocks.pair_flops(config.heads, size, size)
 
     def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int:
-        if cached:
-            return len(contexts) * self.flops(config, 0, 1)
-        # A prompt's FLOPs lie on a line at lengths that are whole chunks apart.
-        lines = (contexts[offset :: self.chunk] for offset in range(min(self.chunk, len(contexts))))
-        return sum(blocks.quadratic_sum(lambda length: self.flops(config, 0, length), line) for line in lines)
+        return chunks.summed_flops(lambda tokens: self.flops(config, 0, tokens), self.chunk, contexts, cached)
 
     def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
-        chunk = min(context, self.chunk)
+        chunk = self.tokens_at_once(context)
         # Each token of a chunk has two rows of scores, and about five vectors.
         one_chunk = config.heads * chunk * (2 * chunk + 5 * config.head_dim) * blocks.SCORE_BYTES
-        inputs = context * config.qkv_dim * config.item_bytes
-        output = context * config.heads * config.head_dim * config.item_bytes
-        copies = chunks.copied_bytes(inputs, output, context, chunk, batch, chip)
-        if widens(chip, config.dtype):
-            copies = 2 * inputs + (output if copies else 0)
-        return batch * (one_chunk + output + copies)
-
-    def core(self, config: ModelConfig, batch: int, context: int) -> Core:
-        def attend(q: Array, k: Array, v: Array) -> Array:
-            return mix(q, k, v, Span.whole(batch, context), empty_state(config, batch), self.chunk, config)[0]
-
-        heads = (config.heads, config.kv_heads, config.kv_heads)
-        shapes = ((batch, context, count, config.head_dim) for count in heads)
-        return Core(attend, tuple(jax.ShapeDtypeStruct(shape, config.dtype) for shape in shapes))
+        return batch * (one_chunk + self.scan_bytes(config, context, batch, chip))
 
 
-def empty_state(config: ModelConfig, batch: int) -> State:
-    shape = (batch, config.kv_heads, config.head_dim)
-    return jnp.zeros((*shape, config.head_dim), jnp.float32), jnp.zeros(shape, jnp.float32)
-
-
-def mix_chunk(
-    state: State, inputs: Sequence[Array], config: ModelConfig
-) -> tuple[State, Float[Array, "B T N H"]]:
-    q, k, v, positions, real = inputs
-    memory, total = state
-    queries, keys = (jax.nn.elu(x.astype(jnp.float32)) + 1 for x in (q, k))
-    keys = keys * real[..., None, None]  # padding must leave no trace in the state
-    grouped = (*k.shape[:3], -1, k.shape[3])
-    turned_q = rotate(queries, positions, config).reshape(grouped)
-    turned_k = rotate(keys, positions, config)
-    within = jnp.tril(jnp.einsum("btkgh,bskh->bkgts", turned_q, turned_k))
-    out = jnp.einsum("bkgts,bskv->btkgv", within, v) + jnp.einsum("btkgh,bkhv->btkgv", turned_q, memory)
-    totals = total[:, None] + keys.cumsum(1)
-    out /= (queries.reshape(grouped) * totals[:, :, :, None]).sum(-1, keepdims=True) + 1e-6
-    memory += jnp.einsum("bskh,bskv->bkhv", turned_k, v)
-    return (memory, totals[:, -1]), out.reshape(q.shape).astype(q.dtype)
-
-
-def mix(
-    q: Float[Array, "B T N H"],
-    k: Float[Array, "B T K H"],
-    v: Float[Array, "B T K H"],
-    span: Span,
-    state: State,
-    chunk: int,
-    config: ModelConfig,
-) -> tuple[Float[Array, "B T N H"], State]:
-    step = functools.partial(mix_chunk, config=config)
-    state, out = chunks.over_chunks(step, state, (q, k, v, span.positions, span.real), chunk)
-    return out, state
+def features(x: Float[Array, "*B"]) -> Float[Array, "*B"]:
+    return jax.nn.elu(x) + 1
