@@ -13,6 +13,7 @@ from tokattn.attention.heads import blank_like
 from tokattn.theory import blocks
 from tokattn.theory.chip import CPU, Chip, widens
 
+Shape = jax.ShapeDtypeStruct
 Step = Callable[[PyTree, Sequence[Array]], tuple[PyTree, Array]]
 
 CHUNKS_AT_ONCE = 16
@@ -20,9 +21,7 @@ LEAST_LOG = -104.0  # whose exponential is 0 in float32
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _scan(
-    step: Step, each: jax.ShapeDtypeStruct, state: PyTree, chunks: Sequence[Array]
-) -> tuple[PyTree, Array]:
+def _scan(step: Step, each: Shape, state: PyTree, chunks: Sequence[Array]) -> tuple[PyTree, Array]:
     """`lax.scan`, but into a buffer that is not made until the inputs are. `each` is one step's output."""
 
     def write(index: Array, carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
@@ -34,7 +33,7 @@ def _scan(
 
 
 @_scan.defjvp
-def _scan_jvp(step: Step, each: jax.ShapeDtypeStruct, primals: PyTree, tangents: PyTree) -> PyTree:
+def _scan_jvp(step: Step, each: Shape, primals: PyTree, tangents: PyTree) -> PyTree:
     # Differentiated as it is written, it would copy the whole buffer for each chunk.
     return jax.jvp(functools.partial(jax.lax.scan, step), primals, tangents)
 
@@ -44,7 +43,7 @@ def over_chunks(
     state: PyTree,
     inputs: Sequence[Shaped[Array, "B T ..."]],
     chunk: int,
-    out: jax.ShapeDtypeStruct,
+    out: Shape,
 ) -> tuple[PyTree, Float[Array, "B T ..."]]:
     """`step` gives the new state, and an output like `out` for each token. The last chunk ends in zeros."""
     batch, length = inputs[0].shape[:2]
@@ -62,7 +61,7 @@ def over_chunks(
         state, outputs = step(state, list(map(jnp.reshape, flat, shapes)))
         return state, outputs.ravel()
 
-    each = jax.ShapeDtypeStruct((batch * chunk * out.size,), out.dtype)
+    each = Shape((batch * chunk * out.size,), out.dtype)
     state, flat = _scan(flat_step, each, state, list(map(in_chunks, inputs)))
     rows = flat.reshape(count, batch, -1).swapaxes(0, 1)
     return state, rows.reshape(batch, -1, *out.shape)[:, :length]
@@ -125,14 +124,16 @@ def summed_flops(flops: Callable[[int], int], chunk: int, contexts: range, cache
     return sum(map(flops, first)) + sum(blocks.quadratic_sum(flops, line) for line in lines)
 
 
-def held_bytes(inputs: int, output: int, length: int, chunk: int, batch: int, dtype: str, chip: Chip) -> int:
-    """What `over_chunks` adds to one sequence's inputs of this size: its output, and copies of both."""
-    if length == chunk:
-        copies = 0
-    elif length % chunk:  # padded copies of both, and on a CPU one more to cut the output back
-        copies = inputs + output * (2 if chip == CPU else 1)
+def held_bytes(inputs: Sequence[Shape], out: Shape, length: int, chunk: int, batch: int, chip: Chip) -> int:
+    """What `over_chunks` adds to one sequence's inputs, given one token's: its output, and copies of both."""
+    sizes = [x.size * x.dtype.itemsize for x in inputs]
+    output = out.size * out.dtype.itemsize
+    is_padded = length % chunk > 0
+    is_reordered = batch > 1 and length > chunk  # one sequence's chunks are in order already
+    if widens(chip, inputs[0].dtype.name):
+        copies = sum(4 * x.size for x in inputs) + (output if is_padded or is_reordered else 0)
+    elif is_padded:  # a CPU pads the first input again, to make the output's buffer from it
+        copies = sum(sizes) + output + (sizes[0] if chip == CPU else 0)
     else:
-        copies = inputs if batch > 1 else 0  # one sequence's chunks are in order already
-    if widens(chip, dtype):
-        copies = 2 * inputs + (output if copies else 0)
-    return output + copies
+        copies = sum(sizes) if is_reordered else 0
+    return length * (output + copies)

@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from tokattn.attention import chunks
+from tokattn.attention.chunks import Shape
 from tokattn.attention.dense import Dense
 from tokattn.attention.positions import Span
 from tokattn.attention.projections import Projections
@@ -18,8 +19,6 @@ from tokattn.attention.variant import Core, Mixer, Projected
 from tokattn.errors import UserError, require_count
 from tokattn.theory.chip import Chip
 from tokattn.theory.config import ModelConfig
-
-Shape = jax.ShapeDtypeStruct
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class Recurrent(Projected):
         return state, out
 
     def cache_bytes(self, config: ModelConfig, context: int) -> int:
-        return _bytes(self._state_shapes(config))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in self._state_shapes(config))
 
     def stored_dtype(self, config: ModelConfig) -> str:
         return "+".join(dict.fromkeys(leaf.dtype.name for leaf in self._state_shapes(config)))
@@ -102,11 +101,8 @@ class Recurrent(Projected):
 
     def scan_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
         """What a chunked `scan` holds for one sequence, beside its inputs and the work of `update_chunk`."""
-        inputs = context * _bytes(self.inputs(config))
-        output = context * _bytes([self.output(config)])
-        return chunks.held_bytes(
-            inputs, output, context, self.tokens_at_once(context), batch, config.dtype, chip
-        )
+        inputs, width = self.inputs(config), self.tokens_at_once(context)
+        return chunks.held_bytes(inputs, self.output(config), context, width, batch, chip)
 
     def _state_shapes(self, config: ModelConfig) -> list[Shape]:
         return jax.tree.leaves(jax.eval_shape(lambda: self.state(config)))
@@ -130,6 +126,41 @@ class RecurrentAttention(Projections):
         return self.merge(heads), None if cache is None else state
 
 
+class PiecewiseLayer(nnx.Module):
+    """A layer with weights of its own. All of it runs on one piece of a prompt at a time.
+
+    So its projections, which are several times as wide as the model, never exist for the whole prompt.
+    """
+
+    def __init__(self, variant: Recurrent, config: ModelConfig) -> None:
+        self.variant, self.config = variant, config
+
+    def init_cache(self, batch: int, capacity: int) -> PyTree:
+        raise NotImplementedError
+
+    def piece(
+        self, x: Float[Array, "B T D"], span: Span, cache: PyTree
+    ) -> tuple[Float[Array, "B T D"], PyTree]:
+        raise NotImplementedError
+
+    def __call__(
+        self, x: Float[Array, "B T D"], span: Span, cache: PyTree | None
+    ) -> tuple[Float[Array, "B T D"], PyTree | None]:
+        width = self.variant.tokens_at_once(span.width)
+
+        def step(carried: PyTree, inputs: Sequence[Array]) -> tuple[PyTree, Array]:
+            layer, start, state = carried  # the loop finds gradients only for weights that it carries
+            x, real = inputs
+            part = Span(start, real.sum(1, start.dtype), width, fresh=False)
+            out, state = layer.piece(x, part, state)
+            return (layer, part.stop, state), out
+
+        state = self.init_cache(len(x), span.width) if cache is None else cache
+        token = Shape(x.shape[2:], x.dtype)
+        (_, _, state), out = chunks.over_chunks(step, (self, span.start, state), (x, span.real), width, token)
+        return out, None if cache is None else state
+
+
 class Decay(nnx.Module):
     """Mamba-2's forgetting: each head decays at its own rate, for a time step that the token chooses."""
 
@@ -146,6 +177,12 @@ class Decay(nnx.Module):
         step = jax.nn.softplus(self.step(x).astype(jnp.float32) + self.step_bias[...])
         rate = jnp.exp(self.log_rate[...].astype(jnp.float32))
         return step, -rate * step
+
+
+def over_rms(x: Float[Array, "*B H"], of: Float[Array, "*B H"], epsilon: float) -> Float[Array, "*B H"]:
+    """`x` over the root mean square of `of`: the last step of a gated norm."""
+    # If it ended in a product, a CPU's decode step would work it out again for each row of the next matrix.
+    return x / jnp.sqrt((of * of).mean(-1, keepdims=True) + epsilon)
 
 
 def _token_by_token(
@@ -231,10 +268,6 @@ def _checked(
     if getattr(out, "shape", None) != shape or not jnp.issubdtype(out.dtype, jnp.floating):
         raise UserError(f"{must} an output of floats shaped {list(shape)}, not {_described(out)}")
     return new, out.astype(wanted.dtype)
-
-
-def _bytes(shapes: Sequence[Shape]) -> int:
-    return sum(shape.size * shape.dtype.itemsize for shape in shapes)
 
 
 def _described(tree: PyTree) -> str:

@@ -12,10 +12,11 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from tokattn.attention import chunks
+from tokattn.attention.chunks import Shape
 from tokattn.attention.convolution import Convolution, Recent
 from tokattn.attention.dense import Dense
 from tokattn.attention.positions import Span
-from tokattn.attention.recurrent import Decay, Recurrent, Shape
+from tokattn.attention.recurrent import Decay, PiecewiseLayer, Recurrent, over_rms
 from tokattn.attention.variant import Mixer
 from tokattn.errors import UserError, require_count
 from tokattn.theory import blocks
@@ -165,7 +166,7 @@ class GatedDelta(Recurrent):
         return chunks.summed_flops(lambda tokens: self.flops(config, 0, tokens), self.chunk, contexts, cached)
 
     def token_entries(self, config: ModelConfig) -> tuple[int, int]:
-        return self.channels(config), self.channels(config)
+        return 0, 0  # they exist for one piece at a time
 
     def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
         _, heads, key_dim, value_dim = self.sizes(config)
@@ -175,9 +176,11 @@ class GatedDelta(Recurrent):
         return batch * (at_once + self.scan_bytes(config, context, batch, chip))
 
 
-class GatedDeltaLayer(nnx.Module):
+class GatedDeltaLayer(PiecewiseLayer):
+    variant: GatedDelta
+
     def __init__(self, variant: GatedDelta, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.variant, self.config = variant, config
+        super().__init__(variant, config)
         _, heads, _, value_dim = variant.sizes(config)
         width, channels, dtype = config.d_model, variant.channels(config), config.dtype
         self.qkv = Dense(width, channels, dtype=dtype, rngs=rngs)
@@ -185,17 +188,17 @@ class GatedDeltaLayer(nnx.Module):
         self.decay = Decay(config, heads, least_rate=0.01, rngs=rngs)
         self.beta = Dense(width, heads, dtype=dtype, rngs=rngs)
         self.gate = Dense(width, heads * value_dim, dtype=dtype, rngs=rngs)
-        self.norm = nnx.RMSNorm(value_dim, epsilon=config.norm_eps, param_dtype=dtype, rngs=rngs)
+        self.norm_scale = nnx.Param(jnp.ones(value_dim, dtype))
         self.out = Dense(heads * value_dim, width, dtype=dtype, rngs=rngs)
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
         return self.variant.batch_state(self.config, batch), self.convolution.init_cache(batch)
 
-    def __call__(
-        self, x: Float[Array, "B T D"], span: Span, cache: Cache | None
-    ) -> tuple[Float[Array, "B T D"], Cache | None]:
+    def piece(
+        self, x: Float[Array, "B T D"], span: Span, cache: Cache
+    ) -> tuple[Float[Array, "B T D"], Cache]:
         key_heads, _, key_dim, value_dim = self.variant.sizes(self.config)
-        state, recent = cache or self.init_cache(len(x), span.width)
+        state, recent = cache
         with jax.named_scope("qkv"):
             qkv, recent = self.convolution(self.qkv(x), span, recent)
             _, log_decay = self.decay(x)
@@ -205,9 +208,17 @@ class GatedDeltaLayer(nnx.Module):
         v = v.reshape(*x.shape[:2], -1, value_dim)
         state, heads = self.variant.scan(self.config, span, state, q, k, v, log_decay, beta_logit)
         with jax.named_scope("out"):
-            normed = self.norm(heads).reshape(*x.shape[:2], -1)
-            out = self.out(normed * jax.nn.silu(self.gate(x)))
-        return out, None if cache is None else (state, recent)
+            out = self.out(self.gated_norm(heads, self.gate(x)))
+        return out, (state, recent)
+
+    def gated_norm(
+        self, heads: Float[Array, "B T N V"], gate: Float[Array, "B T NV"]
+    ) -> Float[Array, "B T NV"]:
+        """Each head is normalised by its size before the gate."""
+        heads = heads.astype(jnp.float32)
+        gated = heads * jax.nn.silu(gate.astype(jnp.float32)).reshape(heads.shape)
+        normed = over_rms(gated * self.norm_scale[...], heads, self.config.norm_eps)
+        return normed.reshape(gate.shape).astype(gate.dtype)
 
 
 def normalised(q: Float[Array, "*B H"], k: Float[Array, "*B H"]) -> tuple[Array, Array]:

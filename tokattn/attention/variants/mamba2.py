@@ -11,10 +11,11 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from tokattn.attention import chunks
+from tokattn.attention.chunks import Shape
 from tokattn.attention.convolution import Convolution, Recent
 from tokattn.attention.dense import Dense
 from tokattn.attention.positions import Span
-from tokattn.attention.recurrent import Decay, Recurrent, Shape
+from tokattn.attention.recurrent import Decay, PiecewiseLayer, Recurrent, over_rms
 from tokattn.attention.variant import Mixer
 from tokattn.errors import UserError, require_count
 from tokattn.theory import blocks
@@ -151,7 +152,7 @@ class Mamba2(Recurrent):
         return chunks.summed_flops(lambda tokens: self.flops(config, 0, tokens), self.chunk, contexts, cached)
 
     def token_entries(self, config: ModelConfig) -> tuple[int, int]:
-        return self.channels(config), self.channels(config)
+        return 0, 0  # they exist for one piece at a time
 
     def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
         heads, value_dim, state_dim = self.sizes(config)
@@ -161,9 +162,11 @@ class Mamba2(Recurrent):
         return batch * (at_once + self.scan_bytes(config, context, batch, chip))
 
 
-class Mamba2Layer(nnx.Module):
+class Mamba2Layer(PiecewiseLayer):
+    variant: Mamba2
+
     def __init__(self, variant: Mamba2, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.variant, self.config = variant, config
+        super().__init__(variant, config)
         heads, value_dim, _ = variant.sizes(config)
         width, channels, dtype = config.d_model, variant.channels(config), config.dtype
         self.qkv = Dense(width, channels, dtype=dtype, rngs=rngs)
@@ -177,12 +180,12 @@ class Mamba2Layer(nnx.Module):
     def init_cache(self, batch: int, capacity: int) -> Cache:
         return self.variant.batch_state(self.config, batch), self.convolution.init_cache(batch)
 
-    def __call__(
-        self, x: Float[Array, "B T D"], span: Span, cache: Cache | None
-    ) -> tuple[Float[Array, "B T D"], Cache | None]:
+    def piece(
+        self, x: Float[Array, "B T D"], span: Span, cache: Cache
+    ) -> tuple[Float[Array, "B T D"], Cache]:
         groups = self.variant.groups
         _, value_dim, state_dim = self.variant.sizes(self.config)
-        state, recent = cache or self.init_cache(len(x), span.width)
+        state, recent = cache
         with jax.named_scope("qkv"):
             qkv, recent = self.convolution(self.qkv(x), span, recent)
             step, log_decay = self.decay(x)
@@ -193,13 +196,14 @@ class Mamba2Layer(nnx.Module):
         with jax.named_scope("out"):
             heads = heads.astype(jnp.float32) + self.skip[...][:, None] * v
             out = self.out(self.gated_norm(heads, self.gate(x)))
-        return out, None if cache is None else (state, recent)
+        return out, (state, recent)
 
     def gated_norm(
         self, heads: Float[Array, "B T N V"], gate: Float[Array, "B T NV"]
     ) -> Float[Array, "B T NV"]:
         """The gate comes first, and each group is then normalised by itself."""
         gated = heads.reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
-        grouped = gated.reshape(*gate.shape[:2], self.variant.groups, -1)
-        normed = grouped * jax.lax.rsqrt((grouped**2).mean(-1, keepdims=True) + self.config.norm_eps)
-        return (normed.reshape(gate.shape) * self.norm_scale[...]).astype(gate.dtype)
+        scaled = gated * self.norm_scale[...]
+        by_group = (*gate.shape[:2], self.variant.groups, -1)
+        normed = over_rms(scaled.reshape(by_group), gated.reshape(by_group), self.config.norm_eps)
+        return normed.reshape(gate.shape).astype(gate.dtype)
