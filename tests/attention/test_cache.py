@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -31,6 +32,27 @@ def test_every_query_is_offered_exactly_its_keys(keep, counts):
                 assert sorted(keys[row, seen]) == wanted
                 assert (values[row, seen, :, 0] == keys[row, seen, None]).all()
         start = start + count
+
+
+@pytest.mark.parametrize("size", [6, 32, 40, 128])
+@pytest.mark.parametrize(("dtype", "bits"), [("fp8", 8), ("int8", 8), ("int4", 4)])
+def test_a_narrow_vector_is_the_size_of_its_formula_and_as_near_as_its_bits_allow(dtype, bits, size):
+    vectors = np.random.default_rng(0).uniform(1, 3, (50, size)).astype(np.float32)
+    codec = Codec(dtype, size)
+    assert sum(array.nbytes for array in codec.encode(vectors)) == 50 * codec.nbytes
+    assert codec.nbytes <= size * bits / 8 + 4 * -(-size // 32)
+    half_step = {"fp8": 2 / 16, "int8": 3 / 254, "int4": 2 / 30 + 3 / 256}[
+        dtype
+    ]  # bfloat16 holds int4's range
+    assert half_step / 4 < np.abs(codec.rounded(vectors) - vectors).max() <= half_step + 1e-6
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "int8", "int4"])
+def test_constant_and_huge_vectors_stay_finite(dtype):
+    vectors = np.float32([[0] * 4, [7] * 4, [1e6, -1e6, 0, 1]])
+    rounded = Codec(dtype, 4).rounded(vectors)
+    np.testing.assert_allclose(rounded[:2], vectors[:2], atol=1e-6)
+    assert rounded[2, 0] >= 448 and rounded[2, 1] <= -448 and np.isfinite(rounded).all()
 
 
 def test_int8_stores_eight_bits_and_a_scale():

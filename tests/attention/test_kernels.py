@@ -97,6 +97,14 @@ def test_alibi(kernel):
     np.testing.assert_allclose(out, reference(q, k, v, lambda q, k: True, slopes), atol=5e-5)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(300, 2563), (40, 4500)])
+def test_blockwise_takes_keys_in_any_order(queries, keys):
+    (q, k, v), order = inputs(queries, keys), np.random.default_rng(0).permutation(keys)
+    scoring = Scoring(jnp.arange(keys - queries, keys)[None], order[None], Mask(), 8**-0.5)
+    out = jax.jit(kernels.run, static_argnums=0)("blockwise", q, k[:, order], v[:, order], scoring)
+    np.testing.assert_allclose(out, reference(q, k, v, lambda q, k: True), atol=5e-5)
+
+
 def gradients(kernel, variant=None):
     return jax.jit(
         jax.grad(lambda *qkv: jnp.sin(tokattn.attend(*qkv, kernel, attention=variant)).sum(), (0, 1, 2))

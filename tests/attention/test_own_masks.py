@@ -92,6 +92,7 @@ def test_a_loaded_model_and_its_costs_keep_the_mask_that_it_was_loaded_with(cell
         assert cost(model.config, 11, 12) == cost(expected.config, 11, 12)
 
 
+@pytest.mark.slow
 def test_check_sees_the_new_value():
     names = notebook(
         "W = 3\n@tokattn.mask_variant(lambda: tokattn.Keep(3))\ndef mine(q, k): return q - k < W"
@@ -179,6 +180,30 @@ def test_a_bad_mask_is_refused_when_it_is_first_used(use, mask, message):
         use(mask)
 
 
+@pytest.mark.slow
 def test_a_mask_that_looks_at_other_positions_is_caught():
     with pytest.raises(tokattn.BrokenVariant, match="depends on the other positions"):
         tokattn.check(lambda q, k: (k >= k.max() - 4) | (k == q), length=12)
+
+
+@pytest.mark.parametrize(
+    "use", [load, lambda mask: tokattn.attend(*[np.ones((1, 4, 1, 4))] * 3, attention=mask)]
+)
+@pytest.mark.parametrize(
+    ("rule", "options", "message"),
+    [
+        (lambda q, k: q - k <= 4, {}, "query at 4 sees the key at 0"),
+        (lambda q, k: (q - k < 4) | (k == 0), {}, "has dropped"),
+        (lambda q, k: (q - k < 4) | (q - k == 9000), {}, "has dropped"),
+        (lambda q, k: q - k < 3, {"sees_all_kept": True}, "does not see"),
+    ],
+)
+def test_a_mask_that_disagrees_with_its_keep_is_refused(use, rule, options, message):
+    with pytest.raises(tokattn.UserError, match=message):
+        use(tokattn.mask_variant(lambda: tokattn.Keep(4), **options)(rule))
+
+
+def test_what_a_sample_misses_is_dropped_on_every_route():
+    rare = tokattn.mask_variant(lambda: tokattn.Keep(4))(lambda q, k: (q - k < 4) | ((q == 71) & (k == 0)))
+    tokens = np.arange(80)[None] % 64
+    np.testing.assert_allclose(load(rare)(tokens), load(sliding(window=4))(tokens), atol=1e-4)

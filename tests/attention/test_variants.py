@@ -23,16 +23,27 @@ from tokattn.model.source import find
 from tokattn.theory import costs
 
 BUILT_IN = [name for name in configs.options("attention") if name not in ("native", "local_global")]
-SMALLER = {"window": 40, "block": 16, "chunk": 32}
+SMALLER = {"window": 20, "block": 32, "chunk": 32, "top": 3, "budget": 24, "observed": 5}
+
+
+def smaller(name):
+    (variant,) = pattern.resolve(name)
+    return variant(**{key: SMALLER[key] for key in SMALLER if key in variant.settings})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_built_in_variants_conform(name):
+    checked = tokattn.check(smaller(name))
+    assert checked.skipped.keys() <= {"mask", "kernels agree"} and len(checked) + len(checked.skipped) == 8
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_built_in_variants_conform(name):
-    (variant,) = pattern.resolve(name)
-    assert variant == pattern.resolve(variant.definition if name in ("latent", "linear") else variant)[0]
-    assert (
-        len(tokattn.check(variant(**{key: SMALLER[key] for key in SMALLER if key in variant.settings}))) == 7
-    )
+def test_a_yaml_states_every_default(name):
+    settings = configs.read("attention", name)
+    (bare,) = pattern.resolve({"_target_": settings.pop("_target_")})
+    assert (bare.name, bare.settings) == (name, settings)
+    assert pickle.loads(pickle.dumps(bare)) == bare
 
 
 @settings(max_examples=40)

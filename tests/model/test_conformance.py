@@ -6,8 +6,10 @@ import pytest
 from flax import nnx
 
 import tokattn
-from tokattn.attention.kernels import naive, xla
-from tokattn.model.source import find
+from tokattn.attention.kernels import blockwise, naive, xla
+from tokattn.attention.variants.full import full
+from tokattn.model import conformance
+from tokattn.model.source import build_config, find
 from tokattn.theory import costs
 
 
@@ -48,8 +50,29 @@ class Sum(tokattn.Variant):
         return 1 if self.fault == "miscounts" else None
 
 
+@dataclass(frozen=True)
+class Declaring(tokattn.Variant):
+    """Full attention, with a share of its true FLOPs."""
+
+    share: float = 1
+    projection_share: float = 1
+
+    def build(self, config, rngs):
+        return full.build(config, rngs)
+
+    def flops(self, config, start, stop):
+        return max(int(self.share * full.flops(config, start, stop)), 1)
+
+    def projection_flops(self, config):
+        return int(self.projection_share * full.projection_flops(config))
+
+
 def test_a_sound_module_passes_and_undeclared_costs_stay_empty():
-    assert "causality" in tokattn.check(Sum, length=20)
+    checked = tokattn.check(Sum, length=20)
+    assert "causality" in checked and "mask" not in checked
+    assert checked.skipped.keys() == {"mask", "kernels agree", "declared FLOPs"}
+    assert checked.covered["declared costs"] == "cache_bytes"
+    assert "not checked: mask (it has none)" in repr(checked)
     config = find("tiny", attention=Sum()).config
     assert costs.kv_bytes(config, 99) == 4 * 4 * 256
     assert costs.params(config) is costs.forward_flops(config, 0, 99) is costs.peak_bytes(config, 99) is None
@@ -85,11 +108,13 @@ def test_a_broken_module_is_caught(fault, message):
         (lambda q, k: k <= q, {"pairs": lambda length: length}, "pairs says 12 .* the mask has 78"),
     ],
 )
-def test_a_broken_mask_is_caught(rule, options, message):
+def test_a_broken_mask_is_caught(rule, options, message, monkeypatch):
+    monkeypatch.delitem(conformance.CHECKS, "kernels agree")
     with pytest.raises(tokattn.BrokenVariant, match=message):
         tokattn.check(tokattn.mask_variant(**options)(rule), length=12)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_disagrees_is_caught(monkeypatch):
     wrong = dataclasses.replace(
         naive.KERNEL, attend=lambda q, k, v, scoring: naive.attend(1.1 * q, k, v, scoring)
@@ -97,3 +122,28 @@ def test_a_kernel_that_disagrees_is_caught(monkeypatch):
     monkeypatch.setattr(xla, "KERNEL", wrong)
     with pytest.raises(tokattn.BrokenVariant, match=r"fails\. kernels agree: xla differs from naive"):
         tokattn.check("full", length=13)
+
+
+@pytest.mark.slow
+def test_so_is_one_that_is_wrong_only_on_many_keys_out_of_order(monkeypatch):
+    def assumes_order(q, k, v, scoring):
+        keys = jnp.sort(scoring.keys) if k.shape[1] >= 2048 else scoring.keys
+        return naive.attend(q, k, v, dataclasses.replace(scoring, keys=keys))
+
+    monkeypatch.setattr(blockwise, "KERNEL", dataclasses.replace(blockwise.KERNEL, attend=assumes_order))
+    with pytest.raises(tokattn.BrokenVariant, match=r"blockwise differs .* 4,201 keys"):
+        tokattn.check("full", length=13)
+
+
+def flops_faults(variant):
+    config = build_config(conformance.SMALL | {"kernel": "naive", "attention": variant})
+    return " ".join(conformance.Trial(variant, config, 40, 0).declared_flops())
+
+
+def test_declared_flops_are_held_to_the_traced_matmuls():
+    assert not flops_faults(Declaring())
+    assert "says 1, but its matmuls" in flops_faults(Declaring(share=0))
+    assert "flops(0, 40) says" in flops_faults(Declaring(share=2.1))
+    assert "flops(39, 40) says" in flops_faults(Declaring(share=1.1))
+    assert "projection_flops says" in flops_faults(Declaring(projection_share=0.01))
+    assert "projection_flops says" in flops_faults(Declaring(projection_share=2))

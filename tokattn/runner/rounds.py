@@ -99,7 +99,8 @@ class Rounds:
         """A new process compiles every program again, so it is started only when a peak needs it."""
         if self.device.peak_method != "allocator" or self.executor.follows:
             return False
-        return self.device.platform == "tpu" or call(self.executor, memory.is_mark_high)
+        is_gpu_worker = self.device.platform == "gpu" and self.executor.isolation == "worker"
+        return call(self.executor, memory.is_mark_high) if is_gpu_worker else True
 
     def _measured(self, index: int, round_: int = 0, before: Row | None = None) -> Iterator[Row]:
         if round_ == 0 and self._hides_peaks():
