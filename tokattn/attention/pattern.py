@@ -28,7 +28,7 @@ def resolve(attention: Any, folders: Sequence[Path] = ()) -> Pattern:
         case Variant():
             return (attention,)
         case str() if "&" in attention:
-            return (combined([resolve(name.strip(), folders) for name in attention.split("&")], attention),)
+            return (combined(attention, folders),)
         case str():
             return resolve(configs.read("attention", attention, folders), folders)
         case {"_target_": target, **settings}:
@@ -48,7 +48,9 @@ def resolve(attention: Any, folders: Sequence[Path] = ()) -> Pattern:
     )
 
 
-def combined(patterns: Sequence[Pattern], name: str) -> Variant:
+def combined(name: str, folders: Sequence[Path] = ()) -> Softmax:
+    """The layer that a name such as `sliding&h2o` stands for."""
+    patterns: list[Any] = [resolve(part.strip(), folders) for part in name.split("&")]
     if not all(len(pattern) == 1 and isinstance(pattern[0], Softmax) for pattern in patterns):
         raise UserError(f"attention {name}: only the parts of one softmax layer combine with &")
     return functools.reduce(operator.and_, (pattern[0] for pattern in patterns))

@@ -58,7 +58,11 @@ class Softmax(Variant):
         if self.eviction and self.selection and (self.selection.has("index") or self.selection.has("params")):
             raise Unsupported(f"attention {self.name}: an evicting cache holds no index, so drop either part")
 
+    def __rand__(self, other: Any) -> "Softmax":
+        return _named(other).__and__(self) if isinstance(other, str) else NotImplemented
+
     def __and__(self, other: Any) -> "Softmax":
+        other = _named(other) if isinstance(other, str) else other
         if not isinstance(other, Softmax) or Softmax not in (type(self), type(other)):
             name = getattr(other, "name", repr(other))
             raise UserError(
@@ -310,3 +314,9 @@ class Softmax(Variant):
 
         shapes = ((batch, context, *size) for size in (*sizes, *sizes_of_index))
         return Core(attend, tuple(jax.ShapeDtypeStruct(shape, config.dtype) for shape in shapes))
+
+
+def _named(name: str) -> Softmax:
+    from tokattn.attention.pattern import combined  # which builds on this file
+
+    return combined(name)

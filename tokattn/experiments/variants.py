@@ -10,27 +10,21 @@ import numpy as np
 from tokattn.attention import picture
 from tokattn.devices.device import Device
 from tokattn.experiments import context_sweep
-from tokattn.measure import compile_only
+from tokattn.measure import break_even, compile_only
+from tokattn.measure.bench import Bench
+from tokattn.measure.inference import inference
 from tokattn.measure.model_point import ModelPoint
-from tokattn.measure.quantities import Interval, Row
-from tokattn.report import compiled, figures, summary
-from tokattn.report.content import Chart, Report, Table
+from tokattn.measure.quantities import Row
+from tokattn.report import against_full, compiled, figures, summary
+from tokattn.report.content import Chart, Report
 from tokattn.runner import axes, sweep
 from tokattn.runner.experiment import CompileOnly, Plan
 from tokattn.runner.request import Request
-from tokattn.units import is_missing
 
 if TYPE_CHECKING:
     import pandas as pd
 
 PICTURED_TOKENS = 4096
-COMPARED = {
-    "attention_s": "attention alone",
-    "prefill_s": "prefill",
-    "decode_per_token_s": "decode",
-    "kv_measured_bytes": "cache",
-    "attention_flops": "attention FLOPs",
-}
 WORK = {"attention_flops": "attention FLOPs", "decode_traffic_bytes": "a decode step's traffic"}
 
 
@@ -38,6 +32,16 @@ def points(request: Request, device: Device) -> Plan:
     base = axes.base_model(request.settings.model)
     plan = sweep.plan(request, device, base, context=sweep.default_contexts(base.config, device)[-4:])
     return dataclasses.replace(plan, notes=functools.partial(pictures, plan.points))
+
+
+def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    yield break_even.columns(point, bench)
+    yield from inference(point, bench)
+
+
+def compiled_measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
+    yield break_even.columns(point, bench)
+    yield from compile_only.whole_model(point, bench)
 
 
 def pictures(planned: Sequence[ModelPoint]) -> Row:
@@ -53,19 +57,21 @@ def pictures(planned: Sequence[ModelPoint]) -> Row:
 def report(table: "pd.DataFrame", description: Row) -> Report:
     report = context_sweep.report(table, description)
     report.findings = [
-        *findings(table),
+        *against_full.findings(table),
         *mixed_kernels(table),
         *summary.variant_settings(description["settings"]["variants"]),
         *summary.kv_agreement(table),
         *summary.caveats(table),
     ]
-    report.tables[:0] = against_full_table(table)
+    report.tables[:0] = [*against_full.break_even_table(table), *against_full.ratio_table(table)]
+    report.charts[:0] = against_full.ratio_chart(table)
     report.charts += mask_charts(description["notes"])
     return report
 
 
 def compiled_report(table: "pd.DataFrame", description: Row) -> Report:
     report = compiled.report(table, more=WORK)
+    report.tables += against_full.break_even_table(table)
     report.findings += [*mixed_kernels(table), *summary.variant_settings(description["settings"]["variants"])]
     report.charts += mask_charts(description["notes"])
     return report
@@ -88,69 +94,10 @@ def mask_charts(notes: Row) -> list[Chart]:
     return [Chart("masks", "The keys that each query sees.", figure)]
 
 
-def full_beside(table: "pd.DataFrame", row: "pd.Series") -> "pd.Series | None":
-    """The row of full attention that differs in nothing else: by the same kernel, or else by the fastest."""
-    full = summary.partners(
-        table[table.attention == "full"], row, "attention", "window", "kernel", "cache_dtype"
-    )
-    full = full.dropna(subset="prefill_s")
-    if row.kernel != "own" and row.decoding != "naive":  # a layer of its own may keep a dtype of its own
-        full = full[full.cache_dtype == row.cache_dtype]
-    full = full.assign(narrowed=full.cache_dtype != row["dtype"], other=full.kernel != row.kernel)
-    full = full.assign(shared=-full.kv_heads)  # a variant without KV heads is set against the most of them
-    return (
-        full.sort_values(["narrowed", "shared", "position", "other", "prefill_s"]).iloc[0]
-        if len(full)
-        else None
-    )
-
-
-def longest(part: "pd.DataFrame") -> "pd.DataFrame":
-    """A series' longest row that was timed, if there is one."""
-    return part.dropna(subset="prefill_s").sort_values("context").tail(1)
-
-
-def against_full_table(table: "pd.DataFrame") -> list[Table]:
-    import pandas as pd
-
-    rows = [
-        {**row, **{f"{column}_ratio": found.middle for column, found in ratios(row, full).items()}}
-        for _, part in summary.series(table, "context")
-        for _, row in longest(part).iterrows()
-        if (full := full_beside(table, row)) is not None
-    ]
-    if len(rows) < 2:
-        return []
-    headers = {f"{column}_ratio": name for column, name in COMPARED.items()}
-    return [summary.table_of("against_full", "Against full attention", pd.DataFrame(rows), headers)]
-
-
-def findings(table: "pd.DataFrame") -> Iterator[str]:
-    for label, part in summary.series(table, "context"):
-        for _, row in longest(part).iterrows():
-            law, full = summary.fit(part, "attention_s"), full_beside(table, row)
-            sentences = [f"attention's time grows as {law}."] if law else []
-            if full is not None and row.attention != "full":
-                has_choice = is_missing(row.kv_heads) and table.kv_heads.nunique() > 1
-                base = f"full attention with {full.kv_heads:.0f} KV heads" if has_choice else "full attention"
-                sentences.append(f"Against {base} at {row.context:,} tokens: {', '.join(shares(row, full))}.")
-            if sentences:
-                yield summary.named(label, " ".join(sentences))
-
-
-def ratios(row: "pd.Series", full: "pd.Series") -> dict[str, Interval]:
-    return {column: found for column in COMPARED if (found := summary.ratio(column, row, full))}
-
-
-def shares(row: "pd.Series", full: "pd.Series") -> Iterator[str]:
-    for column, found in ratios(row, full).items():
-        unclear = found.low < 1 < found.high
-        yield f"{COMPARED[column]} {found.middle:.2g}×" + (" (within the spread)" if unclear else "")
-
-
 EXPERIMENT = dataclasses.replace(
     context_sweep.EXPERIMENT,
     points=points,
+    measure=measure,
     report=report,
-    compile_only=CompileOnly(compile_only.whole_model, compiled_report),
+    compile_only=CompileOnly(compiled_measure, compiled_report),
 )

@@ -39,7 +39,7 @@ class NotApplicable(Exception):
 
 
 class Checked(list[str]):
-    """The names of the checks that passed. `covered` says what each tried, and `skipped` why others did not."""
+    """The names of the checks that passed. `covered` says what each tried, and `skipped` why not others."""
 
     def __init__(self, covered: dict[str, str], skipped: dict[str, str]) -> None:
         super().__init__(covered)

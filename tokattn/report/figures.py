@@ -1,7 +1,7 @@
 """One look for every figure: the formula is a pale band, the compiler a ring, and the device a dot."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tokattn.units import human
@@ -19,6 +19,7 @@ BAND: dict[str, Any] = {"linewidth": 5, "alpha": 0.22, "solid_capstyle": "round"
 LONE: dict[str, Any] = {"marker": "_", "markersize": 18, "markeredgewidth": 5}  # a band of one point
 RING: dict[str, Any] = {"linestyle": "", "markersize": 9, "markerfacecolor": "none", "markeredgewidth": 0.9}
 DOT: dict[str, Any] = {"markersize": 4, "linewidth": 1, "zorder": 3}
+DASHED: dict[str, Any] = {"linewidth": 1, "linestyle": (0, (3, 2)), "zorder": 2}
 PUBLISHED: dict[str, Any] = {"linestyle": "", "marker": "x", "color": "#000000", "zorder": 4}
 AXIS_TITLES = {"context": "context (tokens)", "batch": "batch size", "d_model": "model width"}
 
@@ -117,18 +118,22 @@ def scaling(
     format_axis(ax, "y", measured or predicted or compiled or "", log)
     if not log:
         ax.set_ylim(bottom=0)
-    ticks = sorted({value for _, part in parts for value in part[x]})
+    tick_at(ax, [value for _, part in parts for value in part[x]])
+
+
+def tick_at(ax: "Axes", values: Iterable[float]) -> None:
+    ticks = sorted(set(values))
     if len(ticks) == 1 and ticks[0] > 0:
         ax.set_xlim(ticks[0] / 2, ticks[0] * 2)
     ax.set_xticks(ticks[:: math.ceil(len(ticks) / 6) or 1])
 
 
 def legend(figure: "Figure", labels: Sequence[str], **marks: str) -> None:
-    """Names the series, and the marks in use: `predicted`, `compiled`, `measured` and `published`."""
+    """Names the series, and the marks: `predicted`, `compiled`, `measured`, `published` or `promised`."""
     from matplotlib.lines import Line2D
 
     looks = {"predicted": BAND, "compiled": RING | {"marker": "o"}, "measured": DOT | {"marker": "o"}}
-    looks["published"] = PUBLISHED
+    looks |= {"published": PUBLISHED, "promised": DASHED}
     entries = [(label, style(index) | DOT) for index, label in enumerate(labels) if label]
     entries += [(label, looks[mark] | {"color": INK}) for mark, label in marks.items()]
     if entries:
