@@ -266,7 +266,7 @@ def errors_against_transformers(name):
     return route_errors(layer_with(variant, weights), theirs["x"], theirs["y"])
 
 
-@pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next", "nemotron_h", slow("mamba2")])
 def test_every_route_equals_transformers(name):
     assert max(errors_against_transformers(name)) < 1e-5
 

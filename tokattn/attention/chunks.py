@@ -131,9 +131,16 @@ def held_bytes(inputs: Sequence[Shape], out: Shape, length: int, chunk: int, bat
     is_padded = length % chunk > 0
     is_reordered = batch > 1 and length > chunk  # one sequence's chunks are in order already
     if widens(chip, inputs[0].dtype.name):
-        copies = sum(4 * x.size for x in inputs) + (output if is_padded or is_reordered else 0)
-    elif is_padded:  # a CPU pads the first input again, to make the output's buffer from it
-        copies = sum(sizes) + output + (sizes[0] if chip == CPU else 0)
+        copies = [4 * x.size for x in inputs]
+        is_output_copied = is_padded or is_reordered
     else:
-        copies = sum(sizes) if is_reordered else 0
-    return length * (output + copies)
+        copies = sizes if is_padded or is_reordered else []
+        is_output_copied = is_padded
+        if is_padded and chip == CPU:  # it pads the first input again, to make the loop's buffer from it
+            copies = [*sizes, sizes[0]]
+    held = output + sum(copies)
+    if is_output_copied:
+        # Until the loop ends, a CPU keeps a smaller array in the place of the final output.
+        sheltered = copies[0] if chip == CPU and copies[0] < output else 0
+        held += output - sheltered
+    return length * held

@@ -161,6 +161,14 @@ class PiecewiseLayer(nnx.Module):
         return out, None if cache is None else state
 
 
+def piecewise_bytes(variant: Recurrent, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
+    """What a `PiecewiseLayer` holds beside its work on one piece: the prompt, going in and coming out."""
+    width = variant.tokens_at_once(context)
+    token = Shape((config.d_model,), config.dtype)
+    prompt = context * config.d_model * config.item_bytes
+    return batch * (prompt + chunks.held_bytes([token], token, context, width, batch, chip))
+
+
 class Decay(nnx.Module):
     """Mamba-2's forgetting: each head decays at its own rate, for a time step that the token chooses."""
 
@@ -179,10 +187,13 @@ class Decay(nnx.Module):
         return step, -rate * step
 
 
-def over_rms(x: Float[Array, "*B H"], of: Float[Array, "*B H"], epsilon: float) -> Float[Array, "*B H"]:
-    """`x` over the root mean square of `of`: the last step of a gated norm."""
-    # If it ended in a product, a CPU's decode step would work it out again for each row of the next matrix.
-    return x / jnp.sqrt((of * of).mean(-1, keepdims=True) + epsilon)
+def over_rms(
+    x: Float[Array, "B T GH"], of: Float[Array, "B T G H"], epsilon: float
+) -> Float[Array, "B T GH"]:
+    """Each group of `x` over the root mean square of that group in `of`: the end of a gated norm."""
+    rms = jnp.sqrt((of * of).mean(-1) + epsilon)
+    # Broadcast, this becomes a product, which a CPU's decode step redoes for each row of the next matrix.
+    return x / rms.repeat(of.shape[-1], -1)
 
 
 def _token_by_token(

@@ -16,7 +16,7 @@ from tokattn.attention.chunks import Shape
 from tokattn.attention.convolution import Convolution, Recent
 from tokattn.attention.dense import Dense
 from tokattn.attention.positions import Span
-from tokattn.attention.recurrent import Decay, PiecewiseLayer, Recurrent, over_rms
+from tokattn.attention.recurrent import Decay, PiecewiseLayer, Recurrent, over_rms, piecewise_bytes
 from tokattn.attention.variant import Mixer
 from tokattn.errors import UserError, require_count
 from tokattn.theory import blocks
@@ -125,7 +125,9 @@ class GatedDelta(Recurrent):
         u = solver @ v
         w = solver @ (k * decays.from_start[..., None])
 
-        def carry(state: State, chunk: tuple[Array, ...]) -> tuple[State, tuple[State, Array]]:
+        def carry(
+            state: State, chunk: tuple[Array, Array, Array, Array]
+        ) -> tuple[State, tuple[State, Array]]:
             u, w, keys, decay = chunk
             deltas = u - w @ state
             return decay[:, None, None] * state + keys.mT @ deltas, (state, deltas)
@@ -175,6 +177,11 @@ class GatedDelta(Recurrent):
         at_once = tokens * heads * each_token * blocks.SCORE_BYTES
         return batch * (at_once + self.scan_bytes(config, context, batch, chip))
 
+    def layer_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
+        """What the whole layer holds in a prefill, where it mixes only one piece at a time."""
+        mixing = self.attention_bytes(config, self.tokens_at_once(context), batch, chip)
+        return mixing + piecewise_bytes(self, config, context, batch, chip)
+
 
 class GatedDeltaLayer(PiecewiseLayer):
     variant: GatedDelta
@@ -216,9 +223,9 @@ class GatedDeltaLayer(PiecewiseLayer):
     ) -> Float[Array, "B T NV"]:
         """Each head is normalised by its size before the gate."""
         heads = heads.astype(jnp.float32)
-        gated = heads * jax.nn.silu(gate.astype(jnp.float32)).reshape(heads.shape)
-        normed = over_rms(gated * self.norm_scale[...], heads, self.config.norm_eps)
-        return normed.reshape(gate.shape).astype(gate.dtype)
+        scaled = (heads * self.norm_scale[...]).reshape(gate.shape)
+        gated = scaled * jax.nn.silu(gate.astype(jnp.float32))
+        return over_rms(gated, heads, self.config.norm_eps).astype(gate.dtype)
 
 
 def normalised(q: Float[Array, "*B H"], k: Float[Array, "*B H"]) -> tuple[Array, Array]:

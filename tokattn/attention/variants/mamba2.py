@@ -15,7 +15,7 @@ from tokattn.attention.chunks import Shape
 from tokattn.attention.convolution import Convolution, Recent
 from tokattn.attention.dense import Dense
 from tokattn.attention.positions import Span
-from tokattn.attention.recurrent import Decay, PiecewiseLayer, Recurrent, over_rms
+from tokattn.attention.recurrent import Decay, PiecewiseLayer, Recurrent, over_rms, piecewise_bytes
 from tokattn.attention.variant import Mixer
 from tokattn.errors import UserError, require_count
 from tokattn.theory import blocks
@@ -157,9 +157,14 @@ class Mamba2(Recurrent):
     def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
         heads, value_dim, state_dim = self.sizes(config)
         tokens, chunk = self.tokens_at_once(context), min(context, self.chunk)
-        each_token = chunk + 2 * value_dim + 2 * value_dim * state_dim // chunk
+        each_token = 2 * chunk + 3 * value_dim + 2 * value_dim * state_dim // chunk
         at_once = tokens * heads * each_token * blocks.SCORE_BYTES
         return batch * (at_once + self.scan_bytes(config, context, batch, chip))
+
+    def layer_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
+        """What the whole layer holds in a prefill, where it mixes only one piece at a time."""
+        mixing = self.attention_bytes(config, self.tokens_at_once(context), batch, chip)
+        return mixing + piecewise_bytes(self, config, context, batch, chip)
 
 
 class Mamba2Layer(PiecewiseLayer):
@@ -203,7 +208,5 @@ class Mamba2Layer(PiecewiseLayer):
     ) -> Float[Array, "B T NV"]:
         """The gate comes first, and each group is then normalised by itself."""
         gated = heads.reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
-        scaled = gated * self.norm_scale[...]
-        by_group = (*gate.shape[:2], self.variant.groups, -1)
-        normed = over_rms(scaled.reshape(by_group), gated.reshape(by_group), self.config.norm_eps)
-        return normed.reshape(gate.shape).astype(gate.dtype)
+        groups = gated.reshape(*gate.shape[:2], self.variant.groups, -1)
+        return over_rms(gated * self.norm_scale[...], groups, self.config.norm_eps).astype(gate.dtype)
