@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from tokattn.attention import chunks
 from tokattn.attention.chunks import Shape
@@ -125,9 +125,7 @@ class GatedDelta(Recurrent):
         u = solver @ v
         w = solver @ (k * decays.from_start[..., None])
 
-        def carry(
-            state: State, chunk: tuple[Array, Array, Array, Array]
-        ) -> tuple[State, tuple[State, Array]]:
+        def carry(state: State, chunk: PyTree) -> tuple[State, PyTree]:
             u, w, keys, decay = chunk
             deltas = u - w @ state
             return decay[:, None, None] * state + keys.mT @ deltas, (state, deltas)
