@@ -458,7 +458,7 @@ def test_check_notices_a_chunk_that_differs_from_its_tokens():
         tokattn.check(Unequal)
 
 
-MODELS = [Fading, slow(ChunkedFading), slow(["gated_delta", "mamba2"])]
+MODELS = [Fading, ChunkedFading, ["gated_delta", "mamba2"]]
 
 
 @functools.cache
@@ -466,6 +466,7 @@ def model_of(*attention):
     return tokattn.load("tiny", **MICRO | {"layers": len(attention)}, attention=list(attention))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", MODELS)
 def test_it_generates_with_and_without_a_prefix_cache(attention):
     model = model_of(*np.atleast_1d(attention))
@@ -478,6 +479,7 @@ def test_it_generates_with_and_without_a_prefix_cache(attention):
     assert prefixes.last[0].read_tokens == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", MODELS)
 def test_a_training_step_lowers_the_loss(attention):
     tokens = np.random.default_rng(0).integers(MICRO["vocab_size"], size=(2, 22))
