@@ -9,9 +9,9 @@ import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.extend.core import jaxprs_in_params
 from support import MICRO
-from tokattn.attention.mask_variant import mask_variant
 
 from tokattn.attention import mask_blocks
+from tokattn.attention.decorators import mask_variant
 from tokattn.attention.kernels import naive, splash
 from tokattn.attention.mask import Mask
 from tokattn.attention.scoring import Scoring

@@ -21,8 +21,7 @@ CELL = """
 from dataclasses import dataclass
 import jax, jax.numpy as jnp, numpy as np, tokattn
 from flax import nnx
-from tokattn.attention.softmax import SoftmaxAttention
-from tokattn.attention.mask import Mask
+from tokattn.attention.variants.full import full
 
 GAIN, START, WORK, CHUNK, LEAK, WINDOW, KEPT, PAIRS = 1.0, 1.0, 1, 128, 0, 3, 8, 1
 SIZE = 1
@@ -52,7 +51,7 @@ class Sum(tokattn.Variant):
 @dataclass(frozen=True)
 class Wrapped(tokattn.Variant):
     def build(self, config, rngs):
-        return SoftmaxAttention(config, Mask(), rngs)
+        return full.build(config, rngs)
 
 def near(q, k):
     return (q - k < WINDOW) & (jnp.asarray(TABLE)[k] > 0)
@@ -174,6 +173,7 @@ def test_a_model_whose_module_has_changed_compiles_nothing_new():
 
 def test_check_sees_a_modules_new_value():
     names = notebook()
+    names["WORK"] = 0  # it has no matmuls
     assert tokattn.check(names["Sum"], length=12)
     names["LEAK"] = 1
     with pytest.raises(tokattn.BrokenVariant, match="cached equals uncached"):
@@ -214,7 +214,7 @@ def test_only_what_the_layers_use_is_applied(attention, settings, expected):
     assert applied(config) == Applied(*expected)
 
 
-@pytest.mark.parametrize("name", ["full", "latent", "linear"])
+@pytest.mark.parametrize("name", ["full", "latent", "linear", "mamba2", "top_blocks"])
 @pytest.mark.parametrize("position", ["rope", "none"])
 def test_built_in_variants_declare_what_tracing_finds(name, position):
     (built_in,) = pattern.resolve(name)
@@ -227,7 +227,7 @@ def test_built_in_variants_declare_what_tracing_finds(name, position):
     assert applied(micro(Same, **settings)) == applied(micro(built_in, **settings))
 
 
-def test_built_in_variants_are_inspected_without_flax_or_a_device():
+def test_built_in_variants_are_inspected_without_a_device():
     code = """
 import sys
 from jax._src import xla_bridge
@@ -235,7 +235,7 @@ from tokattn.model.inspection import applied, fingerprint
 from tokattn.model.source import find
 config = find("tiny", attention=["block_sparse", "latent", "linear"]).config
 assert applied(config).kv_heads and {fingerprint(variant, config) for variant in config.attention} == {None}
-sys.exit("flax" in sys.modules or xla_bridge.backends_are_initialized())
+sys.exit(xla_bridge.backends_are_initialized())
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

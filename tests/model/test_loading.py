@@ -108,7 +108,7 @@ def test_missing_or_cut_weights_are_never_replaced_by_random_ones(tmp_path):
         ("tiny", {"dtype": "int4"}, "unknown dtype"),
         ("./nowhere", {}, "not a preset"),
         (RECORDED / "llama", {"d_model": 64}, "d_model is fixed by the weights"),
-        (RECORDED / "llama", {"attention": "linear"}, "needs other weights"),
+        (RECORDED / "llama", {"attention": "latent"}, "needs other weights"),
     ],
 )
 def test_bad_settings_are_named(source, settings, message):

@@ -11,12 +11,14 @@ from support import MICRO
 
 import tokattn
 from tokattn.attention.variants.block_sparse import block_sparse
+from tokattn.attention.variants.h2o import h2o
 from tokattn.attention.variants.latent import Latent
 from tokattn.attention.variants.linear import Linear
 from tokattn.attention.variants.sinks import sinks
 from tokattn.attention.variants.sliding import sliding
+from tokattn.attention.variants.top_blocks import top_blocks
 from tokattn.model.source import find
-from tokattn.theory import blocks, costs
+from tokattn.theory import costs
 
 BUILT_IN = ["full", "sliding", "sinks", "block_sparse", "latent", "linear", "local_global"]
 
@@ -47,7 +49,7 @@ def micro(attention):
 def entries_moved(variant, start, stop):
     config = micro(variant)
     cache = costs.forward_bytes(config, start, stop) - costs.forward_bytes(config, start, stop, cached=False)
-    return cache / (config.layers * blocks.kv_bytes(config, 1))
+    return cache / costs.kv_bytes(config, 1)
 
 
 def keys_seen(variant, start, stop):
@@ -105,6 +107,8 @@ variants = st.one_of(
     st.builds(lambda window, first: sinks(window=window, first=first), small, small),
     st.builds(lambda a, b, c: block_sparse(block=a, local=b, stride=c), small, small, small),
     st.builds(Linear, small),
+    st.builds(lambda block, top: top_blocks(block=block, top=top), small, small),
+    st.builds(lambda budget: h2o(budget=budget), small),
 )
 
 

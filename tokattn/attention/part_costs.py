@@ -10,8 +10,9 @@ from tokattn.attention import sparse
 from tokattn.attention.matmuls import traced_flops
 from tokattn.attention.selection import Selection
 from tokattn.attention.softmax import Parts
+from tokattn.devices.platform import tracing_for
 from tokattn.theory.blocks import SCORE_BYTES
-from tokattn.theory.chip import Chip
+from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
 
 INDEX_BYTES = 4
@@ -28,9 +29,9 @@ def _ranking(
     selection: Selection, config: ModelConfig, kv_heads: int, key_dim: int, query_width: int
 ) -> Ranking:
     def shape(*sizes: int) -> Any:
-        return jax.ShapeDtypeStruct(sizes, config.dtype)
+        return jax.ShapeDtypeStruct(sizes, jnp.float32)
 
-    params = selection.param_shapes(config, query_width=query_width)
+    params = selection.param_shapes(config.changed(dtype="float32"), query_width=query_width)
     if selection.has("index"):
         index = functools.partial(selection.index, config=config)
         inputs = (
@@ -56,9 +57,9 @@ def ranking(
     selection: Selection, config: ModelConfig, kv_heads: int, key_dim: int, query_width: int
 ) -> Ranking:
     # A user's function may read a global that has changed since the last time.
-    return (_remembered if selection.is_built_in else _ranking)(
-        selection, config, kv_heads, key_dim, query_width
-    )
+    find = _remembered if selection.is_built_in else _ranking
+    with tracing_for(CPU):  # any chip would do, but asking for the attached one would claim it
+        return find(selection, config, kv_heads, key_dim, query_width)
 
 
 def scratch_bytes(parts: Parts, config: ModelConfig, context: int, chip: Chip) -> int:

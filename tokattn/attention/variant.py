@@ -48,7 +48,7 @@ class Variant:
     layer_trace: Any = dataclasses.field(default=None, init=False, repr=False)
     # For built-in variants. What a user's layer uses is found by tracing it.
     uses_kv_heads: ClassVar[bool] = True
-    refused_positions: ClassVar[tuple[str, ...]] = ()
+    ignored_positions: ClassVar[tuple[str, ...]] = ()
 
     @property
     def definitions(self) -> tuple[Any, ...]:
@@ -139,6 +139,10 @@ class Variant:
 
     def scratch_bytes(self, config: ModelConfig, context: int) -> int | None:
         """What its attention adds to its inputs, output included. A `workload` makes it needless."""
+        return None
+
+    def layer_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
+        """All that it holds in a prefill, if that is not its projections and then its attention alone."""
         return None
 
     def token_entries(self, config: ModelConfig) -> tuple[int, int]:

@@ -213,7 +213,8 @@ class Trial:
                 worst = max(range(2), key=lambda index: (declared[index] > traced[index], index))
                 yield (
                     f"flops{passes[worst]} says {declared[worst]:,}, but its matmuls beside the projections "
-                    f"take {traced[worst]:,}: count 2 for each multiply-add, from an eighth of that to all"
+                    f"take {traced[worst]:,}: declare from an eighth of that to all of it. "
+                    "Only matmuls count, at 2 for each multiply-add, so write products with einsum"
                 )
                 return
 

@@ -131,7 +131,7 @@ def _uses_kv_heads(variant: Variant, config: ModelConfig) -> bool:
 
 def _uses_position(variant: Variant, config: ModelConfig) -> bool:
     if _has_known_layer(variant):
-        return config.position not in variant.refused_positions
+        return config.position not in variant.ignored_positions
     if config.position != "none":
         return _reacts(variant, config, position="none")
     # To have no positions is a choice only for a layer that could have some.

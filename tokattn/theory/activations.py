@@ -27,6 +27,8 @@ def head_bytes(config: ModelConfig, chip: Chip) -> int:
 def attention_bytes(spec: LayerSpec, context: int, batch: int, cached: bool, chip: Chip) -> int | None:
     """The larger of two stages: splitting the projections into Q, K and V, and attending."""
     variant, config = spec.mixer, spec.config
+    if (whole := variant.layer_bytes(config, context, batch, chip)) is not None:
+        return whole
     if (added := variant.attention_bytes(config, context, batch, chip)) is None:
         return None
     each_entry = batch * context * config.item_bytes

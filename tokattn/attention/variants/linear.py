@@ -28,7 +28,7 @@ EPSILON = 1e-6
 class Linear(Recurrent):
     chunk: int = 128
 
-    refused_positions = ("alibi",)
+    ignored_positions = ("alibi",)
     takes_positions = True
     masks_padding = True
 

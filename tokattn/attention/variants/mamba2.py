@@ -36,7 +36,7 @@ class Mamba2(Recurrent):
     chunk: int = 64
 
     uses_kv_heads = False
-    refused_positions = ("rope", "alibi", "none")
+    ignored_positions = ("rope", "alibi", "none")
     masks_padding = True
 
     def __post_init__(self) -> None:
@@ -150,9 +150,6 @@ class Mamba2(Recurrent):
 
     def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int:
         return chunks.summed_flops(lambda tokens: self.flops(config, 0, tokens), self.chunk, contexts, cached)
-
-    def token_entries(self, config: ModelConfig) -> tuple[int, int]:
-        return 0, 0  # they exist for one piece at a time
 
     def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
         heads, value_dim, state_dim = self.sizes(config)
