@@ -62,9 +62,16 @@ class TokenStore:
         rows = self.codec.decode(tuple(array[:, :slots] for array in self.arrays), dtype)
         return rows.reshape(-1, self.heads, *rows.shape[1:]).swapaxes(1, 2)
 
-    def take(self, slots: Int[Array, "count"], dtype: jnp.dtype) -> Float[Array, "count H"]:
-        """From one head's row, as under `vmap`. Only those slots are read and decoded."""
-        return self.codec.decode(tuple(array.at[slots].get(mode="clip") for array in self.arrays), dtype)
+    def take(
+        self, blocks: Int[Array, "count"], size: int, dtype: jnp.dtype
+    ) -> tuple[Float[Array, "S H"], Int[Array, "S"]]:
+        """Blocks of one head's row, as under `vmap`, and their positions. No other slot is read or decoded."""
+        firsts, length = blocks * size, min(size, self.slots)
+        starts = jnp.minimum(firsts, self.slots - length)  # a last block that is short slides back to fit
+        fetch = jax.vmap(lambda array, start: jax.lax.dynamic_slice_in_dim(array, start, length), (None, 0))
+        vectors = self.codec.decode(tuple(fetch(array, starts) for array in self.arrays), dtype)
+        slots = starts[:, None] + jnp.arange(length)
+        return vectors.reshape(slots.size, -1), jnp.where(slots >= firsts[:, None], slots, EMPTY).ravel()
 
     def written(self, new: Float[Array, "B T K H"], span: Span) -> Self:
         write = self._write_one if span.width == 1 else self._write_many

@@ -60,8 +60,10 @@ def summaries_of(
         summaries = selection.summarise(keys.rows(dtype))
         return summaries, cached and cached.starting_with(summaries)
     block = span.start // selection.block
-    slots = block.repeat(keys.heads)[:, None] * selection.block + jnp.arange(selection.block)
-    members = jax.vmap(lambda row, slots: row.take(slots, dtype))(keys, slots)
+    # A block that slides back to fit the store is never whole, so its summary does not matter.
+    members, _ = jax.vmap(lambda row, one: row.take(one, selection.block, dtype))(
+        keys, block.repeat(keys.heads)[:, None]
+    )
     newest = selection.summarise(members).reshape(len(block), 1, keys.heads, -1)
     cached = cached.written(newest, dataclasses.replace(span, start=block))
     return cached.rows(dtype), cached
@@ -98,11 +100,12 @@ class Reader(NamedTuple):
         self, q: Float[Array, "T G H"], positions: Int[Array, "T"], blocks: Int[Array, "count"]
     ) -> Partial:
         """All these queries over all these blocks."""
-        size = min(self.selection.block, self.stores[0].slots)
-        keys = (blocks[:, None] * self.selection.block + jnp.arange(size)).ravel()
-        vectors = [store.take(keys, q.dtype)[None, :, None] for store in self.stores]
-        scoring = dataclasses.replace(self.scoring, queries=positions[None], keys=keys[None])
-        out, log_total = naive.with_log_total(q[None], vectors[0], vectors[-1], scoring)
+        vectors, keys = zip(
+            *(store.take(blocks, self.selection.block, q.dtype) for store in self.stores), strict=True
+        )
+        scoring = dataclasses.replace(self.scoring, queries=positions[None], keys=keys[0][None])
+        k, v = vectors[0][None, :, None], vectors[-1][None, :, None]
+        out, log_total = naive.with_log_total(q[None], k, v, scoring)
         return out[0], log_total[0]
 
     def by_query(self, tokens: Tokens, chosen: Int[Array, "T top"]) -> Float[Array, "T G V"]:

@@ -67,7 +67,7 @@ def indexer(
     rope_dim: int = 32,
 ) -> Float[Array, "S"]:
     heads, shares = queries
-    return (shares[:, None] * jax.nn.relu(heads @ keys.T)).sum(0)
+    return shares @ jax.nn.relu(heads @ keys.T)
 
 
 @dataclass(frozen=True, repr=False)
