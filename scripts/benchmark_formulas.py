@@ -23,17 +23,21 @@ from tokattn.theory.hardware import Hardware
 
 MODELS = sorted(set(configs.options("model")) - {"hub"})
 VARIANTS = ["full", "full", "sliding", "sinks", "block_sparse", "local_global", "latent", "linear"]
+OWN_KERNEL = ["linear", "gated_delta", "mamba2", "top_blocks", "indexed", "h2o"]
+NOT_ON_XLA = ["latent", "streaming"]
 MOST_LAYERS = 4  # more would add weights and cache, whose formulas are exact, and so flatter the rest
 MOST_TOKENS = 2**17
 
 
-def draw(rng: random.Random, device: Device) -> ModelPoint:
-    attention = rng.choice(VARIANTS)
-    kernels = {"linear": ["auto"], "latent": ["naive", "blockwise", "auto"]}
-    kernel = rng.choice(kernels.get(attention, ["naive", "xla", "blockwise", "auto"]))
+def draw(rng: random.Random, device: Device, variants: list[str]) -> ModelPoint:
+    attention = rng.choice(variants)
+    kernels = dict.fromkeys(OWN_KERNEL, ("auto",)) | dict.fromkeys(NOT_ON_XLA, ("naive", "blockwise", "auto"))
+    kernel = rng.choice(kernels.get(attention, ("naive", "xla", "blockwise", "auto")))
     dtype = rng.choice([device.chip.usual_dtype, device.chip.half_dtype, "float32"])
     base = find(rng.choice(MODELS))
     layers = min(base.config.layers, MOST_LAYERS)
+    if attention == "streaming":  # which refuses positions that are added to the embedding
+        base = base.changed(position="rope")
     source = base.changed(layers=layers, attention=attention, kernel=kernel, dtype=dtype)
     lengths = [1000, 2048, 4096] if kernel in ("naive", "xla") else [4096, 10_000, 32_768, 100_000, 2**17]
     context = min(rng.choice(lengths), base.config.position_limit or MOST_TOKENS)
@@ -57,12 +61,13 @@ def main() -> None:
     parser.add_argument("devices", nargs="*", default=["cpu", "h100", "t4"])
     parser.add_argument("--points", type=int, default=60, help="for each device")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--variants", nargs="+", default=VARIANTS)
     options = parser.parse_args()
     for name in options.devices:
         device = ANY_CPU if name == "cpu" else target.describe(Hardware.of(configs.read("hardware", name)))
         rng, found = random.Random(f"{name} {options.seed}"), {"attention": [], "peak": []}
         for _ in range(options.points):
-            point = draw(rng, device)
+            point = draw(rng, device, options.variants)
             config, layers = point.config, "+".join(variant.name for variant in point.pattern)
             for quantity, error in errors(point, device):
                 found[quantity].append(abs(error))

@@ -20,6 +20,7 @@ from tokattn.model.transformer import abstract_model
 pytestmark = pytest.mark.target
 
 VARIANTS = sorted(set(configs.options("attention")) - {"native"})
+FUSED = ("full", "sliding", "latent", "local_global", "snapkv")
 NATIVE = [(name, dtype) for name in ("h100", "t4") for dtype in hardware(name).flops_per_s]
 # Each buffer of the cache and each matrix has a number of entries that nothing else in a program has.
 SHAPE = {"d_model": 448, "heads": 4, "kv_heads": 2, "head_dim": 64, "mlp_dim": 704, "vocab_size": 1000}
@@ -81,13 +82,11 @@ def faults_of_decoding(point, program):
 def test_every_program_compiles_and_decoding_copies_nothing(target, dtype, attention):
     point, device = small(attention, dtype, target), device_for(target)
     is_fused = "cudnn" in kernel_label(point.config, CONTEXT, device.chip)
-    expected = (
-        target == "h100" and dtype != "float32" and attention in ("full", "sliding", "latent", "local_global")
-    )
+    expected = target == "h100" and dtype != "float32" and attention in FUSED
     assert is_fused == expected
-    prefill, step = programs.prefill(point, device), train_step(point, device)
-    assert ("__cudnn$fmha" in prefill.text) == is_fused
-    assert ("__cudnn$fmhaSoftmaxBackward" in step.text) == is_fused  # at an odd length
+    assert ("__cudnn$fmha" in programs.prefill(point, device).text) == is_fused
+    if not point.variant.refusal("training"):  # at an odd length
+        assert ("__cudnn$fmhaSoftmaxBackward" in train_step(point, device).text) == is_fused
     assert continued_prefill(point, device).aliased_bytes >= point.variant.cache_bytes(point.config, CONTEXT)
     assert not set(faults_of_decoding(point, programs.decoding(point, device)))
 

@@ -65,7 +65,7 @@ class TokenStore:
     def take(
         self, blocks: Int[Array, "count"], size: int, dtype: jnp.dtype
     ) -> tuple[Float[Array, "S H"], Int[Array, "S"]]:
-        """Blocks of one head's row, as under `vmap`, and their positions. No other slot is read or decoded."""
+        """Blocks of one head's row, as under `vmap`, and their positions. No other slot is read."""
         firsts, length = blocks * size, min(size, self.slots)
         starts = jnp.minimum(firsts, self.slots - length)  # a last block that is short slides back to fit
         fetch = jax.vmap(lambda array, start: jax.lax.dynamic_slice_in_dim(array, start, length), (None, 0))

@@ -1,6 +1,5 @@
 """Carries a recurrent state through a prompt, a chunk of tokens at a time, and counts what that costs."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree, Shaped
 
-from tokattn.attention.heads import blank_like
+from tokattn.attention import loops
 from tokattn.theory import blocks
 from tokattn.theory.chip import CPU, Chip, widens
 
@@ -18,24 +17,6 @@ Step = Callable[[PyTree, Sequence[Array]], tuple[PyTree, Array]]
 
 CHUNKS_AT_ONCE = 16
 LEAST_LOG = -104.0  # whose exponential is 0 in float32
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _scan(step: Step, each: Shape, state: PyTree, chunks: Sequence[Array]) -> tuple[PyTree, Array]:
-    """`lax.scan`, but into a buffer that is not made until the inputs are. `each` is one step's output."""
-
-    def write(index: Array, carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
-        state, out = step(carry[0], [x[index] for x in chunks])
-        return state, jax.lax.dynamic_update_index_in_dim(carry[1], out, index, 0)
-
-    blank = blank_like(chunks[0], each.size).astype(each.dtype)
-    return jax.lax.fori_loop(0, len(blank), write, (state, blank))
-
-
-@_scan.defjvp
-def _scan_jvp(step: Step, each: Shape, primals: PyTree, tangents: PyTree) -> PyTree:
-    # Differentiated as it is written, it would copy the whole buffer for each chunk.
-    return jax.jvp(functools.partial(jax.lax.scan, step), primals, tangents)
 
 
 def over_chunks(
@@ -61,8 +42,8 @@ def over_chunks(
         state, outputs = step(state, list(map(jnp.reshape, flat, shapes)))
         return state, outputs.ravel()
 
-    each = Shape((batch * chunk * out.size,), out.dtype)
-    state, flat = _scan(flat_step, each, state, list(map(in_chunks, inputs)))
+    chunks = list(map(in_chunks, inputs))
+    state, flat = loops.scan(flat_step, state, chunks, after=chunks[0])
     rows = flat.reshape(count, batch, -1).swapaxes(0, 1)
     return state, rows.reshape(batch, -1, *out.shape)[:, :length]
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tokattn.attention import per_head
+from tokattn.attention import loops, per_head
 from tokattn.attention.heads import mix, products
 from tokattn.attention.mask import EMPTY, HIDDEN, Keep, Mask
 from tokattn.attention.part import Part
@@ -149,7 +149,10 @@ def attend(
         return per_head.over_heads(functools.partial(step, policy, selection), scoring, span, token, cache)
 
     in_turn = jax.tree.map(lambda x: x.swapaxes(0, 1), tokens)
-    cache, out = jax.lax.scan(all_heads, cache, in_turn, unroll=span.width == 1)
+    if span.width == 1:
+        cache, out = all_heads(cache, jax.tree.map(lambda x: x[0], in_turn))
+        return per_head.join(out[:, None], span), cache
+    cache, out = loops.scan(all_heads, cache, in_turn, after=in_turn.q)
     return per_head.join(out.swapaxes(0, 1), span), cache
 
 

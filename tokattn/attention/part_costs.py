@@ -15,7 +15,7 @@ from tokattn.theory.blocks import SCORE_BYTES
 from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
 
-INDEX_BYTES = 4
+RANK_BYTES = 12  # a rank, and about two numbers on the way to it
 
 
 class Ranking(NamedTuple):
@@ -23,6 +23,7 @@ class Ranking(NamedTuple):
     size: int  # of a summary
     flops: int  # for one query and one summary, in all rows
     token_flops: int  # of making one token's index
+    index_entries: int  # in that index's queries and key
 
 
 def _ranking(
@@ -41,13 +42,14 @@ def _ranking(
             params,
         )
         queries, key = jax.tree.map(lambda x: shape(*x.shape[2:]), jax.eval_shape(index, *inputs))
-        rows, size, token_flops = 1, key.size, traced_flops(index, *inputs)
+        rows, size = 1, key.size
+        of_index = traced_flops(index, *inputs), sum(leaf.size for leaf in jax.tree.leaves((queries, key)))
     else:
         queries = shape(config.heads // kv_heads, key_dim)
         summary = jax.eval_shape(lambda keys: selection.summarise(keys), shape(selection.block, key_dim))
-        rows, size, token_flops = kv_heads, summary.size, 0
+        rows, size, of_index = kv_heads, summary.size, (0, 0)
     two, three = (traced_flops(selection.rank, queries, shape(count, size), params) for count in (2, 3))
-    return Ranking(rows, size, rows * (three - two), token_flops)
+    return Ranking(rows, size, rows * (three - two), *of_index)
 
 
 _remembered = functools.lru_cache(maxsize=64)(_ranking)
@@ -62,15 +64,45 @@ def ranking(
         return find(selection, config, kv_heads, key_dim, query_width)
 
 
-def scratch_bytes(parts: Parts, config: ModelConfig, context: int, chip: Chip) -> int:
-    """What a prompt that uses no kernel adds to its inputs, output included, for one sequence."""
-    key_dim, value_dim = parts.codecs[0].size, parts.codecs[-1].size
+def entries(parts: Parts, config: ModelConfig, context: int) -> tuple[int, int]:
+    """The entries of one sequence's Q, K and V, and of its output."""
     stored = parts.kv_heads * sum(codec.size for codec in parts.codecs)
-    inputs = context * (config.heads * key_dim + stored) * config.item_bytes
-    output = context * config.heads * value_dim
-    if parts.eviction or not (selection := parts.selection):
-        return inputs + output * config.item_bytes
-    chosen = parts.kv_heads * context * min(selection.top, selection.blocks(context)) * INDEX_BYTES
-    if sparse.tile_size(selection, context, context):
-        return inputs + chosen + int(2.25 * output) * SCORE_BYTES
-    return chosen + output * config.item_bytes
+    queries, output = (config.heads * parts.codecs[which].size for which in (0, -1))
+    return context * (queries + stored), context * output
+
+
+def eviction_bytes(parts: Parts, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
+    """What one sequence's prompt adds to its inputs. They are copied, to put the tokens first."""
+    inputs, output = entries(parts, config, context)
+    copies = inputs + output if chip == CPU else inputs if batch > 1 else 0
+    return (copies + output) * config.item_bytes
+
+
+def voting_bytes(parts: Parts, config: ModelConfig, context: int, observed: int, chip: Chip) -> int:
+    """All that a layer holds while a prompt's last queries vote."""
+    scores = config.heads * min(observed, context) * context
+    return sum(entries(parts, config, context)) * config.item_bytes + scores * SCORE_BYTES * (
+        2 if chip == CPU else 1
+    )
+
+
+def selection_bytes(
+    selection: Selection, ranking: Ranking, parts: Parts, config: ModelConfig, context: int, chip: Chip
+) -> int:
+    """What one sequence's prompt adds to its inputs: the choices, the output, and one turn of a loop."""
+    inputs, output = entries(parts, config, context)
+    group, size, blocks = config.heads // parts.kv_heads, parts.codecs[0].size, selection.blocks(context)
+    key_bytes = sum(codec.size for codec in parts.codecs) * config.item_bytes
+    score_bytes = SCORE_BYTES + (SCORE_BYTES if chip == CPU else config.item_bytes)
+    top = min(selection.top, blocks)
+    chosen = context * (parts.kv_heads * top + ranking.index_entries) * SCORE_BYTES
+    if tile := sparse.tile_size(selection, context, context):
+        tiles = context // tile + blocks + 1
+        turn = sparse.at_once(tiles, selection.block * (tile * group + 2 * size), chip)
+        one_turn = parts.kv_heads * turn * selection.block * (key_bytes + tile * group * score_bytes)
+        by_tile = output * tiles * tile // context if turn < tiles else 0
+        return chosen + one_turn + inputs * config.item_bytes + (output + by_tile) * SCORE_BYTES
+    keys = top * selection.block
+    reading = sparse.at_once(context, keys * size, chip) * keys * (key_bytes + group * score_bytes)
+    choosing = sparse.at_once(context, blocks * selection.block, chip) * blocks * RANK_BYTES
+    return chosen + max(parts.kv_heads * reading, ranking.rows * choosing) + output * config.item_bytes

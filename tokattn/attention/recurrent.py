@@ -149,15 +149,15 @@ class PiecewiseLayer(nnx.Module):
         width = self.variant.tokens_at_once(span.width)
 
         def step(carried: PyTree, inputs: Sequence[Array]) -> tuple[PyTree, Array]:
-            layer, start, state = carried  # the loop finds gradients only for weights that it carries
+            start, state = carried
             x, real = inputs
             part = Span(start, real.sum(1, start.dtype), width, fresh=False)
-            out, state = layer.piece(x, part, state)
-            return (layer, part.stop, state), out
+            out, state = self.piece(x, part, state)
+            return (part.stop, state), out
 
         state = self.init_cache(len(x), span.width) if cache is None else cache
         token = Shape(x.shape[2:], x.dtype)
-        (_, _, state), out = chunks.over_chunks(step, (self, span.start, state), (x, span.real), width, token)
+        (_, state), out = chunks.over_chunks(step, (span.start, state), (x, span.real), width, token)
         return out, None if cache is None else state
 
 

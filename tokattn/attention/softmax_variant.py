@@ -22,7 +22,7 @@ from tokattn.attention.storage import Codec, Storage
 from tokattn.attention.variant import Core, Mixer, Variant
 from tokattn.errors import Unsupported, UserError
 from tokattn.theory import blocks
-from tokattn.theory.chip import Chip
+from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
 
 Kind = TypeVar("Kind", bound=Part)
@@ -290,9 +290,29 @@ class Softmax(Variant):
         return Workload(*sizes, config.dtype, mask, biased, True, bool(self.score_mods), moves_sinks)
 
     def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
-        if self.uses_kernel():
-            return super().attention_bytes(config, context, batch, chip)
-        return batch * part_costs.scratch_bytes(self.parts_for(config), config, context, chip)
+        if workload := self.workload(config, context):
+            total = super().attention_bytes(config, context, batch, chip) or 0
+            if not workload.needs_log_total:
+                return total
+            # The sinks' output is float32, and an accelerator holds at least four outputs' worth.
+            with_sinks = total + batch * workload.output_bytes // config.item_bytes * blocks.SCORE_BYTES
+            return with_sinks if chip == CPU else max(total, 4 * batch * workload.output_bytes)
+        parts, ranking = self.parts_for(config), self._ranking(config)
+        if self.selection and ranking and not (self.eviction and not self.eviction.acts_on_prompt):
+            return batch * part_costs.selection_bytes(self.selection, ranking, parts, config, context, chip)
+        return batch * part_costs.eviction_bytes(parts, config, context, batch, chip)
+
+    def layer_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
+        if self.selection and self.selection.block == 1:  # its inputs stay as they are until it is done
+            inputs, _ = part_costs.entries(self.parts_for(config), config, context)
+            return batch * inputs * config.item_bytes + (
+                self.attention_bytes(config, context, batch, chip) or 0
+            )
+        if not (self.eviction and self.eviction.acts_on_prompt):
+            return None
+        observed = self.eviction.settings["observed"]
+        voting = batch * part_costs.voting_bytes(self.parts_for(config), config, context, observed, chip)
+        return max(voting, self.attention_bytes(config, context, batch, chip) or 0)
 
     def core(self, config: ModelConfig, batch: int, context: int) -> Core:
         """Any parameters of its parts are as they start out. An index is made from `x`, the last input."""

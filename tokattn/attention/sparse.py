@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from tokattn.attention import per_head
+from tokattn.attention import loops, per_head
 from tokattn.attention.cache import TokenStore
 from tokattn.attention.heads import Partial, merge
 from tokattn.attention.kernels import naive
@@ -32,23 +32,22 @@ def tile_size(selection: Selection, queries: int, keys: int) -> int | None:
 
 def at_once(count: int, entries_each: int, chip: Chip) -> int:
     """How many one turn of a loop takes, for each KV head: to suit a CPU's cache, or fill a GPU."""
-    entries = 2**19 if chip == CPU else 2**24
-    return min(max(entries // entries_each, 1), count)
+    room = max((2**19 if chip == CPU else 2**23) // entries_each, 1)
+    return min(2 ** (room.bit_length() - 1), count)
 
 
 def _map(function: Callable[[Any], Any], inputs: PyTree, entries_each: int) -> PyTree:
-    count = len(jax.tree.leaves(inputs)[0])
-    if count == 1:
+    """Like `vmap`, in turns."""
+    first = jax.tree.leaves(inputs)[0]
+    count, size = len(first), at_once(len(first), entries_each, platform.current())
+    if size == count:
         return jax.vmap(function)(inputs)
-    # Whole turns only, since a remainder would compile the function twice.
-    turns = -(-count // at_once(count, entries_each, platform.current()))
-    size = -(-count // turns)
 
-    def in_turns(x: Array) -> Array:
-        padded = jnp.pad(x, [(0, turns * size - count)] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(turns, size, *x.shape[1:])
+    def turn(_: None, rows: Int[Array, "size"]) -> tuple[None, PyTree]:
+        return None, jax.vmap(function)(jax.tree.map(lambda x: x[rows], inputs))
 
-    results = jax.lax.map(jax.vmap(function), jax.tree.map(in_turns, inputs))
+    rows = jnp.minimum(jnp.arange(count + -count % size), count - 1)  # the last turn repeats the last row
+    _, results = loops.scan(turn, None, rows.reshape(-1, size), after=first)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 
 
