@@ -37,6 +37,7 @@ def test_the_tests_that_it_runs_exist():
     assert [name for name in script.TESTS if not (ROOT / name).is_file()] == []
 
 
+@pytest.mark.slow
 def test_a_step_that_runs_out_of_time_keeps_its_output():
     outcome = script.run_step(script.Step(["-c", "import time; print('so far'); time.sleep(60)"]), 2)
     assert outcome["status"] == "timeout"

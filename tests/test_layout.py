@@ -2,6 +2,7 @@ import ast
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
 
 LAYERS = ["run", "explore", "experiments", "claims", "runner", "embeddings", "report", "measure"]
@@ -29,6 +30,7 @@ def test_the_package_and_its_formulas_import_no_jax():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_driver_never_touches_the_device(tmp_path):
     code = """
 import sys, tokattn

@@ -71,6 +71,7 @@ def answers(attention):
 
 
 @pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.slow
 def test_every_entry_uses_the_new_value(cell):
     first, change = CELLS[cell]
     names = notebook(first)

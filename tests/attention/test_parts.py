@@ -137,6 +137,7 @@ def test_a_call_without_a_cache_shows_the_caches_rounding(cache_dtype):
     assert abs(tokattn.load("tiny", **MICRO)(text) - decoded).max() > 3e-3
 
 
+@pytest.mark.slow
 def test_a_variant_runs_on_a_checkpoint_if_the_parameter_trees_match():
     logits = tokattn.load(RECORDED / "qwen3")(TOKENS)
     np.testing.assert_allclose(

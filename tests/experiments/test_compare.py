@@ -260,6 +260,7 @@ def test_recall_is_averaged_over_seeds(write, compare):
     assert "60% against 30%" in finding(compare([first, second]), "2 seeds")
 
 
+@pytest.mark.slow
 def test_real_training_runs_give_their_final_losses(run, compare):
     model = [word for word in IN_PROCESS if not word.startswith(("timing", "model.vocab"))]
     settings = [*model, "model.layers=1", "batch=2", "context=32", "train.eval_batches=1"]

@@ -90,6 +90,7 @@ def test_a_checkpoint_with_a_training_step(run):
     [["kernel=xla"], pytest.param(["kernel=blockwise", "dtype=bfloat16", "batch=3"], marks=pytest.mark.slow)],
 )
 @pytest.mark.capacity
+@pytest.mark.slow
 def test_the_longest_context_is_the_last_that_is_not_skipped(run, settings):
     settings = [*IN_PROCESS, *settings, "model.layers=1", "limits.memory_bytes=8e6"]
     (longest,) = run("context_sweep", *settings, "context=99999").table.longest_context_tokens
@@ -106,6 +107,7 @@ def test_naive_decoding_holds_no_cache(run):
 
 
 @pytest.mark.parametrize("name", ["context_sweep", "decoding", "prefix_cache", "kv_cache"])
+@pytest.mark.slow
 def test_logits_that_overflow_are_an_error(run, tmp_path, name):
     folder = shutil.copytree(RECORDED / "qwen3", tmp_path / "model")
     weights = load_file(folder / "model.safetensors")

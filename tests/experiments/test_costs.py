@@ -75,6 +75,7 @@ def test_kv_cache_measures_the_error_of_fewer_bits(run):
     assert exact < 1e-5 < half < byte < 0.1
 
 
+@pytest.mark.slow
 def test_decoding_sets_naive_beside_cached(run):
     table = run("decoding", *IN_PROCESS, "sweep.context=[2,20]", "model.layers=2").table
     cached, naive = table[table.context == 20].itertuples()
@@ -115,6 +116,7 @@ def test_decoding_turns_compute_bound_only_at_short_contexts():
     assert compute_bound_batch(point("llama-3.1-8b", 8192), 295) is None
 
 
+@pytest.mark.slow
 def test_width_sweep_splits_a_layer(run):
     (row,) = run("d_model_sweep", *IN_PROCESS, "d_model=16", "position=rope", "context=16").table.itertuples()
     assert (row.status, row.kv_heads) == ("ok", 2)
@@ -146,6 +148,7 @@ def test_each_batch_has_its_own_takeover(run, monkeypatch):
     assert run("d_model_sweep", *IN_PROCESS, *settings).table.takeover_measured_tokens.tolist() == [1000, 500]
 
 
+@pytest.mark.slow
 def test_a_logit_error_is_that_of_the_rows_own_attention(run):
     settings = [
         "model=micro",

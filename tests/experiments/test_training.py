@@ -33,6 +33,7 @@ def test_held_out_text_is_never_trained_on():
     assert (trained.targets.max(), held_out.tokens.min(), held_out.targets.max()) == (179, 180, 199)
 
 
+@pytest.mark.slow
 def test_training_learns_resumes_exactly_and_loads(run, tmp_path, monkeypatch):
     path = tmp_path / "secret diary.txt"
     path.write_text("private words go round and round. " * 40)

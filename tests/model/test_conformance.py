@@ -108,6 +108,7 @@ def test_a_broken_module_is_caught(fault, message):
         (lambda q, k: k <= q, {"pairs": lambda length: length}, "pairs says 12 .* the mask has 78"),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_mask_is_caught(rule, options, message, monkeypatch):
     monkeypatch.delitem(conformance.CHECKS, "kernels agree")
     with pytest.raises(tokattn.BrokenVariant, match=message):

@@ -79,6 +79,7 @@ def test_prefill_continues_in_place(model):
         tokattn.prefill(model, PROMPTS, cache)
 
 
+@pytest.mark.slow
 def test_unequal_rows_continue_in_a_long_cache(model):
     rows = np.random.default_rng(0).integers(64, size=(2, 1400))
     _, cache = tokattn.prefill(model, [rows[0, :1100], rows[1, :600]], model.init_cache(2, 2100))

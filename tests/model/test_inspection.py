@@ -110,6 +110,7 @@ def test_a_fingerprint_follows_code_and_not_comments(name):
     assert digest(notebook(commented)[name]) == original != digest(notebook(edited)[name])
 
 
+@pytest.mark.slow
 def test_a_fingerprint_is_the_same_in_another_process():
     names = notebook()
     configs = [micro(names[name]) for name in ("Sum", "Wrapped", "mask")]
@@ -122,6 +123,7 @@ print(*(fingerprint(config.attention[0], config) for config in pickle.load(sys.s
     assert theirs.decode().split() == [fingerprint(config.attention[0], config) for config in configs]
 
 
+@pytest.mark.slow
 def test_a_worker_gets_the_globals_of_an_imported_file_as_they_are_now(tmp_path, monkeypatch):
     (tmp_path / "imported_variants.py").write_text(CELL)
     monkeypatch.syspath_prepend(tmp_path)

@@ -113,6 +113,7 @@ def test_submitit_fans_out_and_compare_joins(tmp_path, run):
     assert joined.table.to_baseline_ratio.tolist() == [2]
 
 
+@pytest.mark.slow
 def test_a_profile_names_its_stages(run):
     folder = run("context_sweep", *IN_PROCESS, "context=8", "kernel=naive", "profile=true").folder
     (trace,), (planes,) = (

@@ -73,6 +73,7 @@ def test_random_requests_give_the_same_logits_through_hits_expiry_and_eviction(n
     assert len(set(reads)) > 3  # the streams did hit, at several lengths
 
 
+@pytest.mark.slow
 def test_rows_of_a_batch_have_their_own_hits():
     kept, prompts = cache(), [tokens(0), np.r_[tokens(0)[:9], tokens(1, 12)]]
     np.testing.assert_allclose(

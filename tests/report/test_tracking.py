@@ -160,6 +160,7 @@ def log_one_row(folder, mode):
 # What is sent
 
 
+@pytest.mark.slow
 def test_a_run_has_its_config_steps_table_figures_and_fits(run, drawn):
     settings = [*IN_PROCESS, "model.layers=1", "timing.rounds=1", "sweep.context=[8,16,32]", "kernel=naive"]
     results = run("context_sweep", *settings, OFFLINE)

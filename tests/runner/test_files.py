@@ -11,6 +11,7 @@ from tokattn.report.outputs import WRITTEN
 TABLE = ["model=tiny", "kernel=naive", "context=8", "limits.isolate=false"]
 
 
+@pytest.mark.slow
 def test_a_users_files_are_neither_overwritten_nor_deleted(run, tmp_path):
     names = [
         "memory_table.tex",

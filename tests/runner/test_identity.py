@@ -61,6 +61,7 @@ def test_a_models_own_attention_keeps_its_row_beside_a_namesake(run, tmp_path, n
 
 
 @pytest.mark.parametrize("isolate", ["false", pytest.param("true", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_mask_follows_its_global_and_stops_a_resume(run, isolate):
     cell = {"__name__": "__main__", "tokattn": tokattn, "REACH": 4}
     exec("@tokattn.mask_variant()\ndef near(q, k): return q - k < REACH", cell)
@@ -73,6 +74,7 @@ def test_a_mask_follows_its_global_and_stops_a_resume(run, isolate):
     assert after / before == (16 * 2 - 1) / (16 * 4 - 6)
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_variants_code_stops_a_resume_and_one_to_its_comments_does_not(run, mine):
     settings = ["model=micro", "limits.isolate=false", "context=8", "attention=running_mean"]
     first, path = run("memory_table", *settings, config_dir=mine), mine / "attention/running_mean.py"
