@@ -1,0 +1,2 @@
+_target_: delta_rule.DeltaRule
+rate: 0.5

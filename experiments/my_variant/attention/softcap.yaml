@@ -1,0 +1,2 @@
+_target_: softcap.softcap
+cap: 50.0

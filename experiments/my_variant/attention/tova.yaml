@@ -1,0 +1,2 @@
+_target_: tova.tova
+budget: 256
