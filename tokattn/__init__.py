@@ -19,6 +19,7 @@ _HOMES = {
     "eviction_variant": "attention.decorators",
     "storage_variant": "attention.decorators",
     "plot_mask": "attention.picture",
+    "Held": "attention.eviction",
     "Keep": "attention.mask",
     "mesh": "attention.mesh",
     "Span": "attention.positions",

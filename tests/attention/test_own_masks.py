@@ -123,7 +123,7 @@ def test_a_mask_may_close_over_a_traced_array():
 @pytest.mark.parametrize("pickler", [pickle, cloudpickle])
 def test_a_pickled_mask_equals_itself_and_no_other(cell, pickler):
     (variant,), (other,) = (pattern.resolve(notebook(CELLS[cell][0])["mine"]) for _ in range(2))
-    for one in (variant, variant.pinned()):
+    for one in (variant, variant.with_mask_pinned()):
         again = pickle.loads(pickler.dumps(one))
         assert again == one != other and hash(again) == hash(one)
         assert again.pairs(0, 12) == sliding(window=3).pairs(0, 12)

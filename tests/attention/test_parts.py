@@ -206,6 +206,49 @@ def test_a_part_in_a_notebook_follows_its_globals(cell):
     assert all(abs(before - after).max() > 0.01 for before, after in zip(*answers, strict=True))
 
 
+def test_a_storage_format_of_four_bits_is_costed_at_four_bits():
+    nibbles = tokattn.storage_variant(decode=lambda x: x)(lambda vectors: vectors.astype(jnp.int4))
+    assert tokattn.estimate("tiny", context=10, attention=nibbles).kv_bytes == 10 * 4 * 2 * 256 // 2
+
+
+def test_an_eviction_rules_own_matmuls_are_counted():
+    alike = tokattn.eviction_variant()(lambda held, budget=16: (held.keys @ held.keys.T).mean(1))
+    config = find("tiny", **LAYER).config
+    assert alike.flops(config, 0, 20) - h2o(budget=16).flops(config, 0, 20) == 4 * 2 * (2 * 16 * 16 * 8)
+
+
+def test_a_window_bounds_a_selections_work_and_a_mask_with_holes_leaves_it_unknown():
+    config, windowed = find("tiny").config, pattern.combined("sliding&indexed")
+    for cost in (windowed.flops, windowed.cache_traffic_bytes):
+        assert cost(config, 2**20 - 1, 2**20) == cost(config, 2047, 2048)
+    holed = pattern.combined("block_sparse&top_blocks")
+    assert holed.settings["block"] == 256 and holed.flops(config, 0, 9) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant",
+    [
+        tokattn.eviction_variant()(lambda held, budget=4: jnp.log(-held.attention)),
+        tokattn.selection_variant()(lambda queries, summaries, top=2: jnp.log(summaries @ queries[0])),
+    ],
+)
+def test_a_choice_made_on_nan_is_an_error(variant):
+    with pytest.raises(tokattn.BrokenVariant, match="NaN"):
+        tokattn.check(variant, length=20)
+
+
+def test_a_score_function_without_parameters_leaves_the_names_of_others_alone():
+    names = [
+        [
+            jax.tree_util.keystr(path)
+            for path, _ in jax.tree.leaves_with_path(layer_gradients(variant, "auto")[1])
+        ]
+        for variant in (learned, softcap & learned)
+    ]
+    assert names[0] == names[1]
+
+
 def run(variant):
     return tokattn.load("tiny", **LAYER, attention=variant)(TOKENS)
 
@@ -218,6 +261,10 @@ def run(variant):
         (lambda: tokattn.selection_variant()(lambda q, summaries: q), "needs a setting named 'top'"),
         (lambda: tokattn.eviction_variant()(lambda held: held.age), "needs a setting named 'budget'"),
         (lambda: tokattn.storage_variant(), "needs decode="),
+        (lambda: tokattn.score_variant()(lambda score, head, query, key: score), "in that order"),
+        (lambda: pattern.resolve(lambda score, query, key, head: score), "another decorator"),
+        (lambda: softcap(5.0), "by name: cap"),
+        (lambda: pattern.resolve("linear")[0] & softcap, "cannot share a layer"),
         (lambda: h2o(budget=0), "budget=0"),
         (lambda: top_blocks(top=1.5), "top=1.5"),
         (lambda: sliding & sliding, "only one mask"),

@@ -73,6 +73,16 @@ class Streaming(Head):
         return rope(self.raw_q[t], len(keys) - 1) @ renumbered.T / SIZE**0.5
 
 
+@tokattn.score_variant()
+def by_position(score, query, key, head):
+    return score * jnp.log(query + 2) + key / 4
+
+
+class StreamingByPosition(Streaming):
+    def scores(self, t, keys):
+        return super().scores(t, keys) * np.log(len(keys) + 1) + np.arange(len(keys)) / 4
+
+
 def top_blocks(block, top, base=Head):
     class TopBlocks(base):
         def keys(self, t):
@@ -205,6 +215,7 @@ CASES = [
         slow=True,
     ),
     case(STREAMING, Streaming),
+    case(STREAMING & by_position, StreamingByPosition, slow=True),
     case(named("top_blocks", block=4, top=3), top_blocks(4, 3)),
     case(named("top_blocks", block=34, top=2), top_blocks(34, 2), slow=True),
     case(HEAVY, H2O),

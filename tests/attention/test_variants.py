@@ -73,7 +73,7 @@ sys.exit(xla_bridge.backends_are_initialized())
 def test_a_function_gets_exact_pairs_across_tiles():
     query, key = np.arange(1000, 4500)[:, None], np.arange(4500)
     sparse = block_sparse(block=100, local=2, stride=3)
-    assert count_pairs(sparse.mask, 1000, 4500) == ((key <= query) & sparse.rule.sees(query, key)).sum()
+    assert count_pairs(sparse.mask, 1000, 4500) == ((key <= query) & sparse.mask_rule.sees(query, key)).sum()
     banded = sinks(window=70, first=3)
     assert count_pairs(banded.mask, 1000, 9000) == banded.pairs(1000, 9000)
 
@@ -109,8 +109,10 @@ def test_a_variant_is_equal_to_itself_in_a_worker():
 
 
 def test_the_picture_shows_the_mask():
-    assert picture.density(sliding(window=2).rule, 3).tolist() == [[1, 0, 0], [1, 1, 0], [0, 1, 1]]
-    assert picture.density(sliding(window=100).rule, 1024).sum() * 64 == sliding(window=100).pairs(0, 1024)
+    assert picture.density(sliding(window=2).mask_rule, 3).tolist() == [[1, 0, 0], [1, 1, 0], [0, 1, 1]]
+    assert picture.density(sliding(window=100).mask_rule, 1024).sum() * 64 == sliding(window=100).pairs(
+        0, 1024
+    )
     assert tokattn.plot_mask("sinks", 64).axes[0].images[0].get_array().shape == (64, 64)
 
 

@@ -1,10 +1,12 @@
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from support import IN_PROCESS, MICRO, MICRO_MODEL, RECORDED
 
+import tokattn
 from tokattn.attention.variants.sliding import sliding
 from tokattn.devices.device import ANY_CPU
 from tokattn.experiments import decoding, memory_table
@@ -21,6 +23,11 @@ from tokattn.theory.chip import CPU
 def point(model, context):
     values = {"context": context, "attention": "native", "batch": 1, "decoding": "cached", "seed": 0}
     return make_point(find(model, dtype="bfloat16"), values, CPU)
+
+
+def test_memory_table_takes_a_variant_that_has_no_scores(run):
+    settings = ["limits.isolate=false", "max_measured_flops=0", "attention=h2o", "context=1000"]
+    assert run("memory_table", *settings).table.attention_compiled_bytes.notna().all()
 
 
 def test_memory_table_checks_the_published_figures(run):
@@ -159,10 +166,12 @@ def test_a_logit_error_is_that_of_the_rows_own_attention(run):
         "cache_dtype=int8",
     ]
     variants = {"full": "full", "narrow": sliding(window=4), "wide": "sliding", "latent": "latent"}
+    variants["signs"] = tokattn.storage_variant(decode=lambda x: x)(lambda vectors: jnp.sign(vectors))
     results = run("kv_cache", *settings, f"checkpoint={RECORDED / 'llama'}", attention=variants)
     errors = results.table.set_index("attention").checkpoint_mean_error_logits
     assert 0 < errors["narrow"] != errors["full"]
     assert errors["narrow"] < 10 * errors["full"]  # it is the dtype's error, and not the mask's
+    assert errors["signs"] > 10 * errors["full"]
     assert errors[["wide", "latent"]].isna().all()
     assert "no logit error for wide" in " ".join(results.report.findings)
 

@@ -74,3 +74,21 @@ def test_the_length_that_flops_promise_equals_a_scan(attention, decoding):
     lengths = {*range(1, 4096, 37), 4096, (found or 2) - 1, found or 2} - {0}
     no_fewer = [length for length in lengths if flops(ours, length) >= flops(full, length)]
     assert max(no_fewer, default=0) + 1 == (found or 4097)
+
+
+def test_a_row_is_set_against_full_attention_with_the_same_cache():
+    def stored(attention, cache_dtype, kernel):
+        return row(attention, 10, 1, 1, 1) | {
+            "dtype": "bfloat16",
+            "cache_dtype": cache_dtype,
+            "kernel": kernel,
+        }
+
+    swept = ["float32", "bfloat16", "int8"]
+    rows = [
+        stored(name, dtype, kernel) for name, kernel in [("full", "xla"), ("h2o", "own")] for dtype in swept
+    ]
+    rows += [stored("hybrid", dtype, "xla") for dtype in ("float32", "float32+bfloat16", "float32+int8")]
+    table = pd.DataFrame([*rows, stored("mamba2", "float32", "own"), stored("one_bit", "custom", "xla")])
+    beside = [against_full.full_beside(table, one).cache_dtype for _, one in table.iterrows()]
+    assert beside == 3 * swept + 2 * ["bfloat16"]

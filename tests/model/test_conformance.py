@@ -141,8 +141,14 @@ def flops_faults(variant):
     return " ".join(conformance.Trial(variant, config, 40, 0).declared_flops())
 
 
+class Constant(Declaring):
+    def flops(self, config, start, stop):
+        return 1024  # right for a decode step at 8 tokens, and an eighth of a prompt's square there
+
+
 def test_declared_flops_are_held_to_the_traced_matmuls():
     assert not flops_faults(Declaring())
+    assert "count every token" in flops_faults(Constant())
     assert "says 1, but its matmuls" in flops_faults(Declaring(share=0))
     assert "flops(0, 40) says" in flops_faults(Declaring(share=2.1))
     assert "flops(39, 40) says" in flops_faults(Declaring(share=1.1))

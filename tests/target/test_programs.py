@@ -85,7 +85,7 @@ def test_every_program_compiles_and_decoding_copies_nothing(target, dtype, atten
     expected = target == "h100" and dtype != "float32" and attention in FUSED
     assert is_fused == expected
     assert ("__cudnn$fmha" in programs.prefill(point, device).text) == is_fused
-    if not point.variant.refusal("training"):  # at an odd length
+    if not point.variant.refusal_for("training"):  # at an odd length
         assert ("__cudnn$fmhaSoftmaxBackward" in train_step(point, device).text) == is_fused
     assert continued_prefill(point, device).aliased_bytes >= point.variant.cache_bytes(point.config, CONTEXT)
     assert not set(faults_of_decoding(point, programs.decoding(point, device)))

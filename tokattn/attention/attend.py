@@ -35,15 +35,15 @@ def attend(
     if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
         raise UserError(f"q, k and v must share one floating dtype; got {q.dtype}, {k.dtype} and {v.dtype}")
     variants = pattern.resolve(attention or "full")
-    variant = variants[0].pinned() if len(variants) == 1 else None
+    variant = variants[0].with_mask_pinned() if len(variants) == 1 else None
     if type(variant) is not Softmax or any(part.has("params") or part.has("index") for part in variant.parts):
         raise UserError("attend takes one softmax variant with no weights of its own: others need a model")
     if variant.eviction and q.shape[1] < k.shape[1]:
         raise UserError(f"attention {variant.name} evicts by what every query saw: give as many as keys")
     if not variant.uses_kernel() and kernel != "auto":
         raise UserError(f"attention {variant.name} brings its own kernel: leave kernel out")
-    if variant.rule:
-        variant.rule.require_sound()
+    if variant.mask_rule:
+        variant.mask_rule.require_sound()
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     # A user's function may read a global, so its jaxpr is part of the key of the compiled program.
     traced = functools.partial(_attend, kernel=kernel, variant=variant, scale=scale)

@@ -50,6 +50,9 @@ class Eviction(Part):
     def acts_on_prompt(self) -> bool:
         return self.has("votes")
 
+    def acts_at_each_token(self, prompt: bool) -> bool:
+        return not (prompt and self.acts_on_prompt)
+
     def size(self, keep: Keep | None) -> int:
         return min(self.settings["budget"], keep.size) if keep else self.settings["budget"]
 
@@ -59,7 +62,7 @@ class Eviction(Part):
         is_useful = held.age > 0
         if keep:
             is_useful &= keep.covers(held.position + held.age, held.position)
-        return jnp.where(is_useful, jnp.nan_to_num(worth.astype(jnp.float32)), -jnp.inf)
+        return jnp.where(is_useful, jnp.maximum(worth.astype(jnp.float32), HIDDEN), -jnp.inf)
 
     def tally(self, attention: Float[Array, "S"], weights: Float[Array, "G S"]) -> Float[Array, "S"]:
         if not self.has("tally"):
@@ -133,6 +136,7 @@ def step(
         scores = jnp.where(_is_selected(selection, token.q, vectors[0], scoring), scores, HIDDEN)
     weights = jax.nn.softmax(scores)
     out = mix(weights[None], vectors[-1][None, :, None])[0, :, 0]
+    out = jnp.where(token.real & jnp.isnan(worth).any(), jnp.nan, out)  # or it would pass for a choice
     attention = jnp.where(token.real, policy.tally(cache.attention, weights[:, 0]), cache.attention)
     return dataclasses.replace(cache, attention=attention), out.astype(token.q.dtype)
 

@@ -10,10 +10,11 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tokattn.attention import kernels
+from tokattn.attention import kernels, mesh
 from tokattn.attention.heads import merge
 from tokattn.attention.mask import Keep, Mask
 from tokattn.attention.scoring import Scoring
+from tokattn.errors import Unsupported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,9 @@ def attend(
     scoring: Scoring,
     keep: Keep,
 ) -> Float[Array, "B T N V"]:
-    window = dataclasses.replace(scoring, mask=Mask(Keep(keep.last)))
+    if mesh.size("sequence") > 1:
+        raise Unsupported("positions counted within the cache have no ring form for mesh.sequence: use sinks")
+    window = dataclasses.replace(scoring, mask=Mask(Keep(keep.last)), last_position=keep.size - 1)
     recent = kernels.with_log_total(kernel, queries_at(scoring.queries), vectors[0], vectors[-1], window)
     in_cache = jnp.minimum(scoring.queries, keep.size - 1)
     keys, mask = jnp.arange(sinks[0].shape[1])[None], Mask(sees=BeyondWindow(keep.last))

@@ -63,11 +63,19 @@ class Part:
         parameters = list(inspect.signature(function).parameters.values())
         if sum(one.default is one.empty for one in parameters) < len(cls.inputs):
             raise UserError(f"attention {function.__name__} must take ({', '.join(cls.inputs)}, settings...)")
+        names = tuple(one.name for one in parameters[: len(cls.inputs)])
+        if names != cls.inputs and set(names) == set(cls.inputs):
+            raise UserError(
+                f"attention {function.__name__} must take ({', '.join(cls.inputs)}) in that order"
+            )
         settings = parameters[len(cls.inputs) :]
         if "params" in given:
             settings = [setting for setting in settings if setting.name != "params"]
         if bare := [setting.name for setting in settings if setting.default is setting.empty]:
-            raise UserError(f"attention {function.__name__} must give its setting {bare[0]!r} a default")
+            raise UserError(
+                f"attention {function.__name__} must give its setting {bare[0]!r} a default, "
+                f"or have another decorator: it is read as a function of ({', '.join(cls.inputs)})"
+            )
         return cls(Functions(function, given), tuple((one.name, one.default) for one in settings))
 
     def __post_init__(self) -> None:

@@ -5,17 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from tokattn.attention import sparse
+from tokattn.attention.eviction import Budgeted
 from tokattn.attention.matmuls import traced_flops
 from tokattn.attention.selection import Selection
 from tokattn.attention.softmax import Parts
+from tokattn.attention.storage import Codec
 from tokattn.devices.platform import tracing_for
-from tokattn.theory.blocks import SCORE_BYTES
-from tokattn.theory.chip import CPU, Chip
+from tokattn.theory.chip import CPU
 from tokattn.theory.config import ModelConfig
-
-RANK_BYTES = 12  # a rank, and about two numbers on the way to it
 
 
 class Ranking(NamedTuple):
@@ -64,45 +63,16 @@ def ranking(
         return find(selection, config, kv_heads, key_dim, query_width)
 
 
-def entries(parts: Parts, config: ModelConfig, context: int) -> tuple[int, int]:
-    """The entries of one sequence's Q, K and V, and of its output."""
-    stored = parts.kv_heads * sum(codec.size for codec in parts.codecs)
-    queries, output = (config.heads * parts.codecs[which].size for which in (0, -1))
-    return context * (queries + stored), context * output
+def eviction_flops(parts: Parts, config: ModelConfig) -> int:
+    """Of the rule's own matmuls, as one token enters a full cache."""
+    policy, keep = parts.eviction, parts.mask.keep
+    assert policy
+    slots = policy.size(keep)
 
+    def step(cache: Budgeted, weights: Array) -> Any:
+        return policy.worth(cache.held(cache.positions[0]), keep), policy.tally(cache.attention, weights)
 
-def eviction_bytes(parts: Parts, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
-    """What one sequence's prompt adds to its inputs. They are copied, to put the tokens first."""
-    inputs, output = entries(parts, config, context)
-    copies = inputs + output if chip == CPU else inputs if batch > 1 else 0
-    return (copies + output) * config.item_bytes
-
-
-def voting_bytes(parts: Parts, config: ModelConfig, context: int, observed: int, chip: Chip) -> int:
-    """All that a layer holds while a prompt's last queries vote."""
-    scores = config.heads * min(observed, context) * context
-    return sum(entries(parts, config, context)) * config.item_bytes + scores * SCORE_BYTES * (
-        2 if chip == CPU else 1
-    )
-
-
-def selection_bytes(
-    selection: Selection, ranking: Ranking, parts: Parts, config: ModelConfig, context: int, chip: Chip
-) -> int:
-    """What one sequence's prompt adds to its inputs: the choices, the output, and one turn of a loop."""
-    inputs, output = entries(parts, config, context)
-    group, size, blocks = config.heads // parts.kv_heads, parts.codecs[0].size, selection.blocks(context)
-    key_bytes = sum(codec.size for codec in parts.codecs) * config.item_bytes
-    score_bytes = SCORE_BYTES + (SCORE_BYTES if chip == CPU else config.item_bytes)
-    top = min(selection.top, blocks)
-    chosen = context * (parts.kv_heads * top + ranking.index_entries) * SCORE_BYTES
-    if tile := sparse.tile_size(selection, context, context):
-        tiles = context // tile + blocks + 1
-        turn = sparse.at_once(tiles, selection.block * (tile * group + 2 * size), chip)
-        one_turn = parts.kv_heads * turn * selection.block * (key_bytes + tile * group * score_bytes)
-        by_tile = output * tiles * tile // context if turn < tiles else 0
-        return chosen + one_turn + inputs * config.item_bytes + (output + by_tile) * SCORE_BYTES
-    keys = top * selection.block
-    reading = sparse.at_once(context, keys * size, chip) * keys * (key_bytes + group * score_bytes)
-    choosing = sparse.at_once(context, blocks * selection.block, chip) * blocks * RANK_BYTES
-    return chosen + max(parts.kv_heads * reading, ranking.rows * choosing) + output * config.item_bytes
+    plain = tuple(Codec("float32", codec.size) for codec in parts.codecs)
+    cache = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], Budgeted.empty(1, slots, plain)))
+    weights = jax.ShapeDtypeStruct((config.heads // parts.kv_heads, slots), jnp.float32)
+    return parts.kv_heads * traced_flops(step, cache, weights)

@@ -49,11 +49,14 @@ def resolve(attention: Any, folders: Sequence[Path] = ()) -> Pattern:
 
 
 def combined(name: str, folders: Sequence[Path] = ()) -> Softmax:
-    """The layer that a name such as `sliding&h2o` stands for."""
+    """The layer that a name such as `sliding&h2o` stands for. Of two defaults, the first holds."""
     patterns: list[Any] = [resolve(part.strip(), folders) for part in name.split("&")]
     if not all(len(pattern) == 1 and isinstance(pattern[0], Softmax) for pattern in patterns):
         raise UserError(f"attention {name}: only the parts of one softmax layer combine with &")
-    return functools.reduce(operator.and_, (pattern[0] for pattern in patterns))
+    variants = [pattern[0] for pattern in patterns]
+    defaults = {key: value for variant in reversed(variants) for key, value in variant.settings.items()}
+    agreeing = (variant(**{key: defaults[key] for key in variant.settings}) for variant in variants)
+    return functools.reduce(operator.and_, agreeing)
 
 
 def configure(pattern: Pattern, settings: Mapping[Any, Any]) -> Pattern:
@@ -79,7 +82,7 @@ def window(pattern: Pattern) -> int | None:
 
 def require_fit_for(use: str, pattern: Iterable[Any]) -> None:
     for variant in pattern:
-        if reason := variant.refusal(use):
+        if reason := variant.refusal_for(use):
             raise Unsupported(f"attention {variant.name} does not work with {use}: {reason}")
 
 

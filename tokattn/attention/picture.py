@@ -41,7 +41,7 @@ def plot_mask(attention: Any, length: int = 2048) -> "Figure":
 
     require_count(length=length)
     variants = pattern.resolve(attention)
-    if len(variants) != 1 or not (rule := variants[0].rule):
+    if len(variants) != 1 or not (rule := variants[0].mask_rule):
         raise UserError("plot_mask takes one mask variant")
     figure = Figure(figsize=(4, 4), layout="constrained")
     draw(figure.add_subplot(), density(rule, length), length, repr(rule))

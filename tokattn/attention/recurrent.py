@@ -16,6 +16,7 @@ from tokattn.attention.dense import Dense
 from tokattn.attention.positions import Span
 from tokattn.attention.projections import Projections
 from tokattn.attention.variant import Core, Mixer, Projected
+from tokattn.devices.memory import whole_bytes
 from tokattn.errors import UserError, require_count
 from tokattn.theory.chip import Chip
 from tokattn.theory.config import ModelConfig
@@ -88,7 +89,7 @@ class Recurrent(Projected):
         return state, out
 
     def cache_bytes(self, config: ModelConfig, context: int) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in self._state_shapes(config))
+        return whole_bytes(self._state_shapes(config))
 
     def stored_dtype(self, config: ModelConfig) -> str:
         return "+".join(dict.fromkeys(leaf.dtype.name for leaf in self._state_shapes(config)))

@@ -30,6 +30,7 @@ class Scoring:
     score_mods: tuple[ScoreMod, ...] = field(default=(), metadata=STATIC)
     params: tuple[PyTree, ...] = ()  # of each score function, in float32
     first_head: Int[Array, ""] | None = None  # the number of the first head, if these are not all of them
+    last_position: int | None = field(default=None, metadata=STATIC)  # if they are counted within a cache
 
     @property
     def is_plain(self) -> bool:
@@ -57,6 +58,9 @@ class Scoring:
         query = self.queries[:, None, :, None]
         # A hidden key must not make a NaN, as log(query - key) would: it would reach the gradients.
         key = jnp.minimum(self.keys[:, None, None, :], query)
+        if self.last_position is not None:
+            dropped = jnp.maximum(query - self.last_position, 0)
+            query, key = query - dropped, jnp.maximum(key - dropped, 0)
         for score_mod, params in zip(self.score_mods, self.params, strict=True):
             scores = score_mod.call(scores, query, key, self._heads(products.shape[1]), params=params)
             score_mod.require_shape(scores, products.shape, "one number for each score")

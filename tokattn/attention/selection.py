@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from tokattn.attention.mask import Mask
+from tokattn.attention.mask import HIDDEN, Mask
 from tokattn.attention.part import Part
 from tokattn.errors import UserError
 from tokattn.theory.blocks import causal_pairs
 from tokattn.theory.config import ModelConfig
+
+NO_CHOICE = -1
 
 
 class Selection(Part):
@@ -65,20 +67,24 @@ class Selection(Part):
         wide = jax.tree.map(lambda x: x.astype(jnp.float32), (queries, summaries))
         ranks = self.call(*wide, params=params)
         self.require_shape(ranks, (len(summaries),), "one number for each summary")
-        return jnp.nan_to_num(ranks.astype(jnp.float32))
+        return jnp.clip(ranks.astype(jnp.float32), HIDDEN, -HIDDEN)
 
     def choose(
         self, ranks: Float[Array, "blocks"], position: Int[Array, ""], mask: Mask
     ) -> Int[Array, "top"]:
-        """The blocks that one query reads. If it has too few, the rest are one past the last."""
+        """The blocks that one query reads. If it has too few, the rest are one past the last.
+
+        If a rank was NaN they are all `NO_CHOICE`, and the query's output is NaN too.
+        """
         blocks, own = jnp.arange(len(ranks)), position // self.block
         if self.block > 1:  # the summary of its own block would tell it about the future
             ranks = jnp.where(blocks == own, jnp.inf, ranks)
         is_open = blocks <= own
         if mask != Mask():
             is_open = mask(position, jnp.arange(len(ranks) * self.block)).reshape(len(ranks), -1).any(1)
-        best, chosen = jax.lax.top_k(jnp.where(is_open, ranks, -jnp.inf), min(self.top, len(ranks)))
-        return jnp.where(best > -jnp.inf, chosen, len(ranks))
+        ranks = jnp.where(is_open, ranks, -jnp.inf)
+        best, chosen = jax.lax.top_k(ranks, min(self.top, len(ranks)))
+        return jnp.where(jnp.isnan(ranks).any(), NO_CHOICE, jnp.where(best > -jnp.inf, chosen, len(ranks)))
 
     def pairs(self, length: int) -> int:
         """Of a prompt: each query reads its own block so far, and up to `top - 1` whole ones."""

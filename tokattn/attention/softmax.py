@@ -56,7 +56,9 @@ class Attention(nnx.Module):
 
     def __init__(self, parts: Parts, config: ModelConfig, rngs: nnx.Rngs, query_width: int = 0) -> None:
         self.parts, self.config = parts, config
-        params = {"scores": [one.init_params(config, rngs) for one in parts.score_mods], "selection": None}
+        # Only those that learn are numbered, so that adding another leaves a checkpoint's names alone.
+        learned = [one.init_params(config, rngs) for one in parts.score_mods if one.has("params")]
+        params = {"scores": learned, "selection": None}
         if parts.selection:
             params["selection"] = parts.selection.init_params(config, rngs, query_width=query_width)
         self.params = nnx.data(jax.tree.map(nnx.Param, params))
@@ -82,7 +84,7 @@ class Attention(nnx.Module):
     def __call__(self, inputs: Inputs, span: Span, cache: Any) -> tuple[Float[Array, "B T N V"], Any]:
         parts, policy = self.parts, self.parts.eviction
         scoring = self.scoring(span.positions, span.positions, inputs.scale)
-        if policy and not (policy.acts_on_prompt and span.fresh):
+        if policy and policy.acts_at_each_token(prompt=span.fresh):
             return self._evicting(policy, inputs, span, cache, scoring)
         stores = None if policy else cache
         if parts.selection:
@@ -95,8 +97,9 @@ class Attention(nnx.Module):
         return out, stores
 
     def scoring(self, queries: Int[Array, "#B T"], keys: Int[Array, "#B S"], scale: float) -> Scoring:
-        params = jax.tree.map(lambda x: x.astype(jnp.float32), tuple(self._params("scores")))
         slopes, parts = alibi_slopes(self.config), self.parts
+        learned = iter(jax.tree.map(lambda x: x.astype(jnp.float32), self._params("scores")))
+        params = tuple(next(learned) if one.has("params") else None for one in parts.score_mods)
         return Scoring(queries, keys, parts.mask, scale, slopes, score_mods=parts.score_mods, params=params)
 
     def _rounded(self, inputs: Inputs) -> Vectors:
@@ -128,11 +131,10 @@ class Attention(nnx.Module):
         self, selection: Selection, inputs: Inputs, span: Span, cache: Stores | None, scoring: Scoring
     ) -> tuple[Float[Array, "B T N V"], Stores | None]:
         tokens, params = inputs.by_kv_head(span), self._params("selection")
-        *stores, index = cache or [None]
+        index = cache[-1] if cache else None
         with jax.named_scope("cache"):
-            written = tuple(
-                store.written(new, span) for store, new in zip(stores, inputs.vectors, strict=False) if store
-            )
+            pairs = zip(cache[:-1], inputs.vectors, strict=True) if cache else ()
+            written = tuple(store.written(new, span) for store, new in pairs)
         readable = tuple(map(TokenStore.of, self._rounded(inputs))) if span.fresh else written
         with jax.named_scope("selection"):
             if selection.has("index"):

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from tokattn.attention import part_costs
+from tokattn.attention import part_costs, part_memory
 from tokattn.attention.eviction import BOOKKEEPING_BYTES, Eviction
 from tokattn.attention.kernels import Workload
 from tokattn.attention.mask import Mask
@@ -22,7 +22,7 @@ from tokattn.attention.storage import Codec, Storage
 from tokattn.attention.variant import Core, Mixer, Variant
 from tokattn.errors import Unsupported, UserError
 from tokattn.theory import blocks
-from tokattn.theory.chip import CPU, Chip
+from tokattn.theory.chip import Chip
 from tokattn.theory.config import ModelConfig
 
 Kind = TypeVar("Kind", bound=Part)
@@ -53,7 +53,7 @@ class Softmax(Variant):
         for part in self.parts:
             if differing := [key for key, value in part.arguments if repr(value) != repr(self.settings[key])]:
                 raise UserError(
-                    f"the parts of attention {self.name} differ in {differing[0]}: rename it in one"
+                    f"the parts of attention {self.name} differ in {differing[0]}: give them one value"
                 )
         if self.eviction and self.selection and (self.selection.has("index") or self.selection.has("params")):
             raise Unsupported(f"attention {self.name}: an evicting cache holds no index, so drop either part")
@@ -61,23 +61,25 @@ class Softmax(Variant):
     def __rand__(self, other: Any) -> "Softmax":
         return _named(other).__and__(self) if isinstance(other, str) else NotImplemented
 
-    def __and__(self, other: Any) -> "Softmax":
+    def __and__(self, other: Any) -> Any:
         other = _named(other) if isinstance(other, str) else other
         if not isinstance(other, Softmax) or Softmax not in (type(self), type(other)):
-            name = getattr(other, "name", repr(other))
-            raise UserError(
-                f"attention {self.name} and {name} cannot share a layer: list them, to mix by layer"
-            )
+            return super().__and__(other)
         parts = [
             part for part in (*self.parts, *other.parts) if not (part.is_built_in and part.name == "full")
         ]
         return dataclasses.replace(other if type(self) is Softmax else self, parts=tuple(parts) or self.parts)
 
+    def unrounded(self) -> Self:
+        """Without any storage format of its own."""
+        parts = tuple(part for part in self.parts if not isinstance(part, Storage))
+        return dataclasses.replace(self, parts=parts)
+
     def _part(self, kind: type[Kind]) -> Kind | None:
         return next((part for part in self.parts if isinstance(part, kind)), None)
 
     @property
-    def rule(self) -> MaskRule | None:
+    def mask_rule(self) -> MaskRule | None:
         return self._part(MaskRule)
 
     @property
@@ -94,11 +96,11 @@ class Softmax(Variant):
 
     @property
     def mask(self) -> Mask:
-        return self.rule.mask if self.rule else Mask()
+        return self.mask_rule.mask if self.mask_rule else Mask()
 
     @property
     def name(self) -> str:
-        return "&".join(part.name for part in self.parts)
+        return "&".join(part.name for part in self.parts) or "full"
 
     def __repr__(self) -> str:
         return " & ".join(map(repr, self.parts))
@@ -115,13 +117,13 @@ class Softmax(Variant):
     def settings(self) -> dict[str, Any]:
         return {key: value for part in self.parts for key, value in part.arguments} | self.own_settings
 
-    def __call__(self, **settings: Any) -> Self:
+    def with_settings(self, settings: dict[str, Any]) -> Self:
         if unknown := settings.keys() - self.settings.keys():
             raise UserError(f"attention {self.name} has no setting {min(unknown)!r}")
         own = {key: value for key, value in settings.items() if key in self.own_settings}
         return dataclasses.replace(self, parts=tuple(part.configured(settings) for part in self.parts), **own)
 
-    def pinned(self) -> Self:
+    def with_mask_pinned(self) -> Self:
         parts = tuple(part.pinned() if isinstance(part, MaskRule) else part for part in self.parts)
         return self if parts == self.parts else dataclasses.replace(self, parts=parts)
 
@@ -131,10 +133,10 @@ class Softmax(Variant):
 
     @property
     def is_plain(self) -> bool:
-        keep = self.rule and self.rule.keep
-        return type(self) is Softmax and self.parts == (self.rule,) and not (keep and keep.moves_sinks)
+        keep = self.mask_rule and self.mask_rule.keep
+        return type(self) is Softmax and self.parts == (self.mask_rule,) and not (keep and keep.moves_sinks)
 
-    def refusal(self, use: str) -> str | None:
+    def refusal_for(self, use: str) -> str | None:
         if self.eviction and self.eviction.acts_on_prompt:
             return "it acts once, at the end of a whole prompt"
         if use == "training" and self.selection and self.selection.has("params"):
@@ -155,7 +157,7 @@ class Softmax(Variant):
 
     def uses_kernel(self) -> bool:
         """Whether a prompt does."""
-        return not self.selection and (not self.eviction or self.eviction.acts_on_prompt)
+        return not (self.selection or (self.eviction and self.eviction.acts_at_each_token(prompt=True)))
 
     def _codec(self, config: ModelConfig, size: int) -> Codec:
         return Codec(self._part(Storage) or config.stored_dtype, size)
@@ -212,7 +214,7 @@ class Softmax(Variant):
 
     def held(self, context: int) -> int:
         """The tokens in the cache."""
-        keep = self.rule.keep if self.rule else None
+        keep = self.mask_rule.keep if self.mask_rule else None
         if self.eviction:
             return min(context, self.eviction.size(keep))
         return min(context, keep.size) if keep and not self.selection else context
@@ -230,58 +232,83 @@ class Softmax(Variant):
         summaries = self.selection.blocks(context) * self._summary_bytes(config) if self.selection else 0
         return self.held(context) * self._token_bytes(config) + summaries
 
-    def cache_traffic_bytes(self, config: ModelConfig, start: int, stop: int) -> int:
+    def cache_traffic_bytes(self, config: ModelConfig, start: int, stop: int) -> int | None:
         """A prompt writes all that the cache keeps. A later pass need touch only what its queries see."""
         if start == 0:
             return self.cache_bytes(config, stop)
+        if self._depends_on_text():
+            return None
         tokens, summaries = self.held(stop), 0
         if self.selection and not self.eviction:  # at best, all its queries choose as the last does
             tokens = max(self.pairs(stop - 1, stop), stop - start)
-            summaries = max(self.selection.rankings(stop) - self.selection.rankings(stop - 1), 1)
-        elif self.rule and not self.rule.sees_all_kept:
-            tokens = min(tokens, self.rule.keys_seen(start, stop))
+            summaries = max(self._rankings(stop - 1, stop), 1)
+        elif self.mask_rule and not self.mask_rule.sees_all_kept:
+            tokens = min(tokens, self.mask_rule.keys_seen(start, stop))
         return tokens * self._token_bytes(config) + summaries * self._summary_bytes(config)
+
+    def _depends_on_text(self) -> bool:
+        """How much of what another part picks is hidden by a mask with holes, no formula can say."""
+        return bool(self.mask_rule and not self.mask_rule.sees_all_kept and (self.selection or self.eviction))
+
+    def _mask_pairs(self, start: int, stop: int) -> int:
+        return self.mask_rule.pairs(start, stop) if self.mask_rule else blocks.causal_pairs(start, stop)
 
     def pairs(self, start: int, stop: int) -> int:
         """Of queries and keys. Where parts combine it is the fewest that any of them allows."""
-        counts = [self.rule.pairs(start, stop) if self.rule else blocks.causal_pairs(start, stop)]
-        if self.eviction and not (self.eviction.acts_on_prompt and start == 0):
+        counts = [self._mask_pairs(start, stop)]
+        if self.eviction and self.eviction.acts_at_each_token(prompt=start == 0):
             counts.append(blocks.causal_pairs(start, stop, self.eviction.size(None)))
         if self.selection:
             counts.append(self.selection.pairs(stop) - self.selection.pairs(start))
         return min(counts)
 
+    def _rankings(self, start: int, stop: int) -> int:
+        """The summaries that those queries must rank."""
+        if not self.selection:
+            return 0
+        seen = self._mask_pairs(start, stop)
+        if self.eviction:
+            seen = min(seen, blocks.causal_pairs(start, stop, self.eviction.size(None)))
+        return min(
+            self.selection.rankings(stop) - self.selection.rankings(start), seen // self.selection.block
+        )
+
     def _flops_formula(self, config: ModelConfig) -> Callable[[int, int], int]:
-        ranking = self._ranking(config)
+        """It traces the parts' functions once, however many lengths are then asked about."""
+        each_rank = ranking.flops if (ranking := self._ranking(config)) else 0
+        is_users_rule = self.eviction and not self.eviction.is_built_in  # the built-in ones have no matmuls
+        each_eviction = part_costs.eviction_flops(self.parts_for(config), config) if is_users_rule else 0
 
         def flops(start: int, stop: int) -> int:
             _, key_dim, value_dim = self.heads(config, prompt=start == 0)
             total = self.pairs(start, stop) * blocks.pair_flops(config.heads, key_dim, value_dim)
-            if ranking and self.selection and not self.eviction:
-                total += ranking.flops * (self.selection.rankings(stop) - self.selection.rankings(start))
-            return total
+            if self.eviction and self.eviction.acts_at_each_token(prompt=start == 0):
+                total += each_eviction * (stop - max(start, self.held(stop)))
+            return total + each_rank * self._rankings(start, stop)
 
         return flops
 
-    def flops(self, config: ModelConfig, start: int, stop: int) -> int:
-        return self._flops_formula(config)(start, stop)
+    def flops(self, config: ModelConfig, start: int, stop: int) -> int | None:
+        return None if self._depends_on_text() else self._flops_formula(config)(start, stop)
 
-    def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int:
-        flops = self._flops_formula(config)
+    def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int | None:
+        if self._depends_on_text():
+            return None
+        flops, first, last = self._flops_formula(config), contexts[0], contexts[-1]
         if self.selection or self.eviction:
             return sum(flops(context - 1 if cached else 0, context) for context in contexts)
         if cached:  # the first step stands apart, since a sequence's first token is a prompt
-            return flops(contexts[0] - 1, contexts[0]) + (
-                flops(contexts[0], contexts[-1]) if contexts[1:] else 0
-            )
-        pairs = self.rule.summed_pairs(contexts) if self.rule else blocks.summed_causal_pairs(contexts)
+            return flops(first - 1, first) + (flops(first, last) if last > first else 0)
+        pairs = (
+            self.mask_rule.summed_pairs(contexts) if self.mask_rule else blocks.summed_causal_pairs(contexts)
+        )
         _, key_dim, value_dim = self.heads(config, prompt=True)
         return pairs * blocks.pair_flops(config.heads, key_dim, value_dim)
 
     def workload(self, config: ModelConfig, context: int) -> Workload | None:
         if not self.uses_kernel():
             return None
-        mask = self.rule.outline if self.rule else Mask()
+        mask = self.mask_rule.outline if self.mask_rule else Mask()
         moves_sinks = bool(mask.keep and mask.keep.moves_sinks)
         if mask.keep and moves_sinks:
             mask = Mask(dataclasses.replace(mask.keep, first=0, renumbered=False))
@@ -289,34 +316,22 @@ class Softmax(Variant):
         biased = config.position == "alibi"
         return Workload(*sizes, config.dtype, mask, biased, True, bool(self.score_mods), moves_sinks)
 
-    def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
-        if workload := self.workload(config, context):
-            total = super().attention_bytes(config, context, batch, chip) or 0
-            if not workload.needs_log_total:
-                return total
-            # The sinks' output is float32, and an accelerator holds at least four outputs' worth.
-            with_sinks = total + batch * workload.output_bytes // config.item_bytes * blocks.SCORE_BYTES
-            return with_sinks if chip == CPU else max(total, 4 * batch * workload.output_bytes)
-        parts, ranking = self.parts_for(config), self._ranking(config)
-        if self.selection and ranking and not (self.eviction and not self.eviction.acts_on_prompt):
-            return batch * part_costs.selection_bytes(self.selection, ranking, parts, config, context, chip)
-        return batch * part_costs.eviction_bytes(parts, config, context, batch, chip)
+    def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
+        if not (workload := self.workload(config, context)):
+            parts, ranking = self.parts_for(config), self._ranking(config)
+            return batch * part_memory.without_kernel(parts, ranking, config, context, batch, chip)
+        by_kernel = super().attention_bytes(config, context, 1, chip) or 0
+        return batch * part_memory.with_sinks_apart(by_kernel, workload, chip)
 
     def layer_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
-        if self.selection and self.selection.block == 1:  # its inputs stay as they are until it is done
-            inputs, _ = part_costs.entries(self.parts_for(config), config, context)
-            return batch * inputs * config.item_bytes + (
-                self.attention_bytes(config, context, batch, chip) or 0
-            )
-        if not (self.eviction and self.eviction.acts_on_prompt):
+        if not (self.selection or self.eviction):
             return None
-        observed = self.eviction.settings["observed"]
-        voting = batch * part_costs.voting_bytes(self.parts_for(config), config, context, observed, chip)
-        return max(voting, self.attention_bytes(config, context, batch, chip) or 0)
+        attention = self.attention_bytes(config, context, batch, chip)
+        return part_memory.whole_layer(attention, self.parts_for(config), config, context, batch, chip)
 
     def core(self, config: ModelConfig, batch: int, context: int) -> Core:
         """Any parameters of its parts are as they start out. An index is made from `x`, the last input."""
-        pinned, has_index = self.pinned(), bool(self.selection and self.selection.has("index"))
+        pinned, has_index = self.with_mask_pinned(), bool(self.selection and self.selection.has("index"))
         kv_heads, key_dim, value_dim = self.heads(config, prompt=True)
         sizes = [(config.heads, key_dim), (kv_heads, key_dim), (kv_heads, value_dim)]
         if not self.uses_kernel():

@@ -17,7 +17,7 @@ from tokattn.attention.mask import HIDDEN, Mask
 from tokattn.attention.per_head import Tokens
 from tokattn.attention.positions import Span
 from tokattn.attention.scoring import Scoring
-from tokattn.attention.selection import Selection
+from tokattn.attention.selection import NO_CHOICE, Selection
 from tokattn.devices import platform
 from tokattn.theory.chip import CPU, Chip
 
@@ -154,7 +154,9 @@ def _one_head(
 ) -> Float[Array, "T G V"]:
     reader = Reader(selection, stores, scoring)
     tile = tile_size(selection, len(chosen), stores[0].slots)
-    return reader.by_block(tokens, chosen, tile) if tile else reader.by_query(tokens, chosen)
+    failed, chosen = tokens.real & (chosen[:, 0] == NO_CHOICE), jnp.maximum(chosen, 0)
+    out = reader.by_block(tokens, chosen, tile) if tile else reader.by_query(tokens, chosen)
+    return jnp.where(failed[:, None, None], jnp.nan, out)
 
 
 def attend(

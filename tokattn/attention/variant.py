@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from tokattn.attention import kernels
 from tokattn.attention.positions import Span
+from tokattn.errors import UserError
 from tokattn.theory import blocks
 from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
@@ -76,15 +77,15 @@ class Variant:
         return False
 
     @property
-    def rule(self) -> "MaskRule | None":
+    def mask_rule(self) -> "MaskRule | None":
         """Its mask, if it has one."""
         return None
 
-    def pinned(self) -> Self:
+    def with_mask_pinned(self) -> Self:
         """With its mask as it is now, for good."""
         return self
 
-    def refusal(self, use: str) -> str | None:
+    def refusal_for(self, use: str) -> str | None:
         """Why it cannot serve for `training`, `a prefix cache` or `decoding without a cache`."""
         return None
 
@@ -93,9 +94,18 @@ class Variant:
         names = (field.name for field in dataclasses.fields(self))
         return {name: getattr(self, name) for name in names if name != "layer_trace"}
 
-    def __call__(self, **settings: Any) -> Self:
+    def __call__(self, *unnamed: Any, **settings: Any) -> Self:
         """The same variant with other settings."""
+        if unnamed:
+            raise UserError(f"attention {self.name} takes its settings by name: {', '.join(self.settings)}")
+        return self.with_settings(settings)
+
+    def with_settings(self, settings: dict[str, Any]) -> Self:
         return dataclasses.replace(self, **settings)
+
+    def __and__(self, other: Any) -> Any:
+        name = getattr(other, "name", repr(other))
+        raise UserError(f"attention {self.name} and {name} cannot share a layer: list them, to mix by layer")
 
     def with_layer_trace(self, trace: Any) -> Self:
         traced = copy.copy(self)

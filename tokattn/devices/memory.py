@@ -165,7 +165,7 @@ def rise(call: Callable[[], Any], compiled_bytes: int | None = None) -> tuple[An
 
 def whole_bytes(shapes: Any) -> int:
     """What arrays of these shapes would take, before any is made."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    return sum(-(-leaf.size * jax.dtypes.itemsize_bits(leaf.dtype) // 8) for leaf in jax.tree.leaves(shapes))
 
 
 def buffer_bytes(tree: Any) -> int:

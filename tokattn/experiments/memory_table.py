@@ -96,7 +96,11 @@ def binary_units(count: float) -> str:
 
 
 def against_published(table: "pd.DataFrame") -> Iterator[str]:
-    for row in table.dropna(subset="published_bytes").drop_duplicates("context").itertuples():
+    for row in (
+        table.dropna(subset=["published_bytes", "scores_predicted_bytes"])
+        .drop_duplicates("context")
+        .itertuples()
+    ):
         published, formula = row.published_bytes, row.scores_predicted_bytes
         in_gib = formula / 2**30
         if round(in_gib) * 10**9 == published and round(formula / 10**9) * 10**9 != published:

@@ -37,7 +37,7 @@ RECALL = {
 
 def reach(config: ModelConfig) -> int | None:
     """How far back a stack of plain windows can carry a fact: each layer moves it by its window less one."""
-    masks = [rule.mask for spec in config.layer_specs if (rule := cast(Variant, spec.mixer).rule)]
+    masks = [rule.mask for spec in config.layer_specs if (rule := cast(Variant, spec.mixer).mask_rule)]
     windows = [mask.keep.last for mask in masks if mask.keep and not mask.keep.first]
     return sum(windows) - len(windows) if len(windows) == config.layers else None
 
@@ -92,7 +92,11 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
     headers |= {"lowest_share": "lowest seed", "highest_share": "highest seed", **RECALL}
     title = f"Means over {scored.seed.nunique()} seeds; chance is {scored.chance_share.iloc[0]:.1%}"
     return Report(
-        [*findings(means), *summary.caveats(table)],
+        [
+            *findings(means),
+            *summary.variant_settings(description["settings"].get("variants", ())),
+            *summary.caveats(table),
+        ],
         [Table("quality", title, means, headers)],
         [chart(means, parts)],
     )

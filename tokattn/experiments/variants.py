@@ -46,7 +46,9 @@ def compiled_measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
 
 def pictures(planned: Sequence[ModelPoint]) -> Row:
     length = min(max(point.context for point in planned), PICTURED_TOKENS)
-    masks = {repr(one.rule): one.rule for point in planned for one in point.pattern if one.rule}
+    masks = {
+        repr(one.mask_rule): one.mask_rule for point in planned for one in point.pattern if one.mask_rule
+    }
     levels = {name: np.ceil(255 * picture.density(mask, length)) for name, mask in masks.items()}
     return {
         "mask_tokens": length,
@@ -91,7 +93,7 @@ def mask_charts(notes: Row) -> list[Chart]:
     for ax, (name, levels) in zip(axes, masks.items(), strict=True):
         pixels = np.frombuffer(bytes.fromhex(levels), np.uint8) / 255
         picture.draw(ax, pixels.reshape(round(pixels.size**0.5), -1), notes["mask_tokens"], name)
-    return [Chart("masks", "The keys that each query sees.", figure)]
+    return [Chart("masks", "The keys that each query sees, for the variants that have a mask.", figure)]
 
 
 EXPERIMENT = dataclasses.replace(

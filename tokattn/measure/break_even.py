@@ -32,7 +32,8 @@ def fewer_flops_from(config: ModelConfig, decoding: bool, longest: int) -> int |
 def columns(point: ModelPoint, bench: Bench) -> Row:
     # A user's mask may have to be counted pair by pair, so it is searched no further than the row itself.
     is_counted = any(
-        one.rule and not (one.rule.is_built_in or one.rule.sees_all_kept) for one in point.pattern
+        one.mask_rule and not (one.mask_rule.is_built_in or one.mask_rule.sees_all_kept)
+        for one in point.pattern
     )
     longest = point.context if is_counted else max(point.context, SEARCHED_TOKENS)
 

@@ -38,9 +38,12 @@ def _why_not(trained: Source, point: ModelPoint) -> str | None:
     if not is_standard or len(point.pattern) > trained.config.layers:
         return f"{name}, which {trained.config.name} cannot run"
     every_pair = full.flops(point.config, 0, TOKENS)
-    if all(one.flops(point.config, 0, TOKENS) == every_pair for one in point.pattern) and set(
-        point.pattern
-    ) != {full}:
+    narrowing = [
+        one
+        for one in variants[: len(point.pattern)]
+        if one != full and (one.mask_rule or one.selection or one.eviction)
+    ]
+    if narrowing and all(one.flops(point.config, 0, TOKENS) == every_pair for one in point.pattern):
         return f"{name}, which over the sample's {TOKENS} tokens is still full attention"
     return None
 
@@ -49,8 +52,10 @@ def _measure(trained: Source, point: ModelPoint, bench: Bench) -> Row:
     if reason := _why_not(trained, point):
         return {"checkpoint_left_out": reason}
     trained = trained.changed(dtype="float32")
-    wide = trained.changed(attention=point.pattern)
-    narrow = wide.changed(cache_dtype=point.config.stored_dtype)
+    wide = trained.changed(
+        attention=[one.unrounded() if isinstance(one, Softmax) else one for one in point.pattern]
+    )
+    narrow = trained.changed(attention=point.pattern, cache_dtype=point.config.stored_dtype)
     with jax.default_matmul_precision("highest"):
         model, tokens = bench.keep_last("sample", point.seed, lambda: _sample(trained, point.seed))
         exact = reconfigured(model, wide.config)(tokens)

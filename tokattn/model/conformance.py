@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -75,10 +76,10 @@ class Trial:
 
     @property
     def acts_on_prompt(self) -> bool:
-        return self.variant.refusal("decoding without a cache") is not None
+        return self.variant.refusal_for("decoding without a cache") is not None
 
     def mask(self) -> Iterator[str]:
-        if not (rule := self.variant.rule):
+        if not (rule := self.variant.mask_rule):
             raise NotApplicable("it has none")
         self.covered = f"every pair of {self.length:,} tokens, and a sample far beyond"
         yield from [*_mask_faults(rule, self.length)] or rule.sampled_faults()
@@ -165,7 +166,7 @@ class Trial:
         real = sum(leaf.size for leaf in jax.tree.leaves(self.layer))
         if counts["params"] not in (None, real):
             yield f"params says {counts['params']:,}, but the layer has {real:,}"
-        if (rule := variant.rule) and not rule.sees_all_kept:
+        if (rule := variant.mask_rule) and not rule.sees_all_kept:
             real = count_pairs(rule.mask, 0, self.length)
             if (pairs := rule.pairs(0, self.length)) != real:
                 yield f"pairs says {pairs:,} at {self.length:,} tokens, but the mask has {real:,}"
@@ -199,24 +200,32 @@ class Trial:
         if projections is not None and not LEAST_SHARE * min(matrices, step) <= projections <= step:
             yield f"projection_flops says {projections:,}, but its matrices take {min(matrices, step):,}"
             return
-        each_token = matrices if projections is None else projections
-        for prompt in (True, False) if has_flops else ():
-            passes = [
-                (0 if prompt else stop - 1, stop) for stop in (FEW_TOKENS, max(self.length, FEW_TOKENS))
-            ]
-            declared = [variant.flops(config, *one) or 0 for one in passes]
-            traced = [max(self._traced_flops(a, b) - (b - a) * each_token, 0) for a, b in passes]
-            pairs = list(zip(declared, traced, strict=True))
-            if any(ours > real for ours, real in pairs) or all(
-                ours < LEAST_SHARE * real for ours, real in pairs
-            ):
-                worst = max(range(2), key=lambda index: (declared[index] > traced[index], index))
+        if has_flops:
+            yield from itertools.islice(
+                self._mixing_faults(matrices if projections is None else projections), 1
+            )
+
+    def _mixing_faults(self, projection_flops: int) -> Iterator[str]:
+        def declared(start: int, stop: int) -> int:
+            return self.variant.flops(self.config, start, stop) or 0
+
+        def traced(start: int, stop: int) -> int:
+            return max(self._traced_flops(start, stop) - (stop - start) * projection_flops, 0)
+
+        short, long = FEW_TOKENS, self.length
+        for passes in ([(0, long), (0, short)], [(long - 1, long), (short - 1, short)]):
+            counts = {one: (declared(*one), traced(*one)) for one in passes}
+            wrong = [one for one, (ours, real) in counts.items() if ours > real]
+            if all(ours < LEAST_SHARE * real for ours, real in counts.values()):
+                wrong = passes
+            for one in wrong:
                 yield (
-                    f"flops{passes[worst]} says {declared[worst]:,}, but its matmuls beside the projections "
-                    f"take {traced[worst]:,}: declare from an eighth of that to all of it. "
+                    f"flops{one} says {counts[one][0]:,}, but its matmuls beside the projections take "
+                    f"{counts[one][1]:,}: declare from an eighth of that to all of it. "
                     "Only matmuls count, at 2 for each multiply-add, so write products with einsum"
                 )
-                return
+        if declared(0, long) / long < declared(0, short) / short / 2:
+            yield f"flops{0, long} is not even {long // short} times flops{0, short}: count every token"
 
     def finite_gradients(self) -> Iterator[str]:
         self.covered = "of the input and every parameter"
@@ -278,8 +287,8 @@ def _gradients(layer: Any, x: Array) -> dict[str, Any]:
 def _length(variant: Variant) -> int:
     """Long enough to lap a ring, or to pass whatever size the settings name."""
     sizes = [value for value in variant.settings.values() if isinstance(value, int)]
-    if variant.rule and variant.rule.keep:
-        sizes.append(variant.rule.keep.size)
+    if variant.mask_rule and variant.mask_rule.keep:
+        sizes.append(variant.mask_rule.keep.size)
     if isinstance(variant, Softmax) and variant.selection:
         sizes.append(variant.selection.block * variant.selection.top)
     return min(max(SHORTEST, 2 * max(sizes, default=0) + 45), LONGEST)
@@ -289,7 +298,8 @@ def _check_one(variant: Variant, config: ModelConfig, length: int) -> Checked:
     trial = functools.cache(functools.partial(Trial, variant, config, length))
     faults, covered, skipped, name = [], {}, {}, "running it"
     try:
-        trial(0)
+        if not np.isfinite(trial(0).expected).all():
+            raise UserError("its output is NaN or infinite")
         for name, one in CHECKS.items():
             try:
                 found = list(one(trial(0)))
@@ -297,8 +307,8 @@ def _check_one(variant: Variant, config: ModelConfig, length: int) -> Checked:
                 skipped[name] = str(why)
                 continue
             # Rounding can turn a tie in a choice or in a narrow cache. A real fault shows on any input.
-            if name not in TURNED_BY_TIES or (found and any(one(trial(1)))):
-                faults += [f"{name}: {fault}" for fault in found]
+            is_a_tie = found and name in TURNED_BY_TIES and not any(one(trial(1)))
+            faults += [f"{name}: {fault}" for fault in found if not is_a_tie]
             covered[name] = trial(0).covered
     except Unsupported:
         raise
@@ -321,7 +331,7 @@ def check(attention: Any, *, length: int | None = None, **model: Any) -> Checked
     covered: dict[str, str] = {}
     skipped: dict[str, str] = {}
     for variant in dict.fromkeys(pattern.resolve(attention) or pattern.resolve("full")):
-        variant = variant.pinned()
+        variant = variant.with_mask_pinned()
         config = build_config(SMALL | {"kernel": "naive", "attention": variant} | model)
         with jax.default_matmul_precision("highest"):
             checked = _check_one(variant, config, length or _length(variant))

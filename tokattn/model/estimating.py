@@ -10,6 +10,7 @@ from tokattn.attention import pattern
 from tokattn.errors import UserError, require_count
 from tokattn.model import inspection
 from tokattn.model.source import Source, find
+from tokattn.model.trained_config import Absent
 from tokattn.theory import costs
 from tokattn.theory.config import ModelConfig
 from tokattn.theory.estimate import Estimate
@@ -54,12 +55,15 @@ def estimate(
 
 def estimate_config(config: ModelConfig, hardware: Hardware, context: int, batch: int) -> Estimate:
     """Every formula, with users' masks as they are now and the dtype that the cache really has."""
-    variants = [one.pinned() for one in cast(pattern.Pattern, config.attention)]
+    variants = [one.with_mask_pinned() for one in cast(pattern.Pattern, config.attention)]
     config = dataclasses.replace(config, attention=tuple(variants))
     cost = Estimate.of(config, hardware, context, batch)
     stored, notes = inspection.stored_dtype(config), cost.notes
     if config.cache_dtype and config.cache_dtype not in (stored or "").split("+"):
-        notes += (f"No layer is known to store its cache in {config.cache_dtype}, which was asked for.",)
+        label = pattern.label(tuple(variants))
+        notes += (f"No layer of attention {label} is known to store its cache in {config.cache_dtype}.",)
+    if absent := [one.description for one in variants if isinstance(one, Absent)]:
+        notes += (f"It was trained with your own {absent[0]}: pass that as attention= for its costs.",)
     return dataclasses.replace(cost, cache_dtype=stored, notes=notes)
 
 

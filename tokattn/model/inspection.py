@@ -30,9 +30,9 @@ def pinned(config: ModelConfig) -> ModelConfig:
     """The config with its users' variants as they are now, so that it equals none from before a change."""
 
     def pin(variant: Variant) -> Variant:
-        variant = variant.pinned()
-        if variant.rule:
-            variant.rule.require_sound()
+        variant = variant.with_mask_pinned()
+        if variant.mask_rule:
+            variant.mask_rule.require_sound()
         return variant.with_layer_trace(trace_layer(variant, config)) if variant.is_opaque else variant
 
     pins = {variant: pin(variant) for variant in _variants(config)}
@@ -47,8 +47,8 @@ def fingerprint(variant: Variant, config: ModelConfig, context: int = 1) -> str 
     if variant.is_built_in:
         return None
     lengths = (*FORMULA_LENGTHS, context)
-    variant = variant.pinned()
-    if rule := variant.rule:
+    variant = variant.with_mask_pinned()
+    if rule := variant.mask_rule:
         pairs = [rule.pairs(0, length) for length in lengths] if rule.has_pairs_formula else None
         parts: list[Any] = [rule.trace, rule.sees_all_kept, pairs]
     else:

@@ -22,14 +22,22 @@ STAGES = {"prefill": "prefill_s", "decode": "decode_per_token_s"}
 BREAK_EVEN_TITLE = "The length from which each beats full attention"
 
 
+def swept_cache_dtype(table: "pd.DataFrame", row: "pd.Series") -> str | None:
+    """The row's value on that axis, if its variant follows it. A recurrent state adds its own float32."""
+    alike = table[(table.attention == row.attention) & (table["dtype"] == row["dtype"])]
+    if alike.cache_dtype.nunique() < 2:
+        return None
+    return next((name for name in row.cache_dtype.split("+") if name not in ("float32", "custom")), "float32")
+
+
 def full_beside(table: "pd.DataFrame", row: "pd.Series") -> "pd.Series | None":
     """The row of full attention that differs in nothing else: by the same kernel, or else by the fastest."""
     full = summary.partners(
         table[table.attention == "full"], row, "attention", "window", "kernel", "cache_dtype"
     )
     full = full.dropna(subset="prefill_s")
-    if row.kernel != "own" and row.decoding != "naive":  # a layer of its own may keep a dtype of its own
-        full = full[full.cache_dtype == row.cache_dtype]
+    if row.decoding != "naive" and (dtype := swept_cache_dtype(table, row)):
+        full = full[full.cache_dtype == dtype]
     full = full.assign(narrowed=full.cache_dtype != row["dtype"], other=full.kernel != row.kernel)
     full = full.assign(shared=-full.kv_heads)  # a variant without KV heads is set against the most of them
     return (

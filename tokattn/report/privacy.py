@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 NAMED_BY_USERS = ("model", "attention", "hardware")  # columns that are sent, but checked name by name
-BETWEEN_NAMES = re.compile(r"[+(]|=[\d.]+(?:, |\))")  # as in sliding+full, or sliding(window=128)
+BETWEEN_NAMES = re.compile(r"[+&(]|=[\d.]+(?:, |\))")  # as in sliding+full, or sliding(window=128)
 PIXELS = re.compile(r"[0-9a-f]{65,}")  # a picture in hexadecimal, longer than any digest that names a folder
 
 

@@ -6,7 +6,6 @@ The paper's main results average over all of a layer's heads. Here each KV head 
 from jax import Array
 
 import tokattn
-from tokattn.attention.eviction import Held
 
 
 def latest_weights(attention: Array, weights: Array) -> Array:
@@ -14,5 +13,5 @@ def latest_weights(attention: Array, weights: Array) -> Array:
 
 
 @tokattn.eviction_variant(tally=latest_weights)
-def tova(held: Held, budget: int = 256) -> Array:
+def tova(held: tokattn.Held, budget: int = 256) -> Array:
     return held.attention

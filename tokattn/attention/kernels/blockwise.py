@@ -118,7 +118,7 @@ def over_visible_keys(
 
         # Blocks wholly in every query's past come first, and save a pass over their scores.
         is_past = by_block((scoring.keys <= earliest).all(0)).all(1)
-        order, past = jnp.argsort(~live * 1 - is_past), is_past.sum()
+        order, past = jnp.lexsort((~live, ~is_past)), is_past.sum()
         carry = lax.fori_loop(0, past, unmasked, carry)
     return lax.fori_loop(past, live.sum(), lambda i, carry: step(*narrowed(order[i]), carry), carry)
 

@@ -83,7 +83,7 @@ class Indexed(Latent):
 
     @property
     def name(self) -> str:
-        return super().name.replace("latent&", "").replace("indexer", "indexed")
+        return "&".join(["indexed", *(part.name for part in self.parts if part is not self.selection)])
 
 
 indexed = Indexed(parts=indexer.parts)

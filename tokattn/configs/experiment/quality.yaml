@@ -18,4 +18,7 @@ attention_settings:
   sliding: {window: 16}
   sinks: {window: 16}
   block_sparse: {block: 8, stride: 4}
+  streaming: {window: 16}
+  top_blocks: {block: 8, top: 2}
+  h2o: {budget: 16}
   latent: {kv_rank: 24, rope_dim: 8}
