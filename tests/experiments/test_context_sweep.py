@@ -28,6 +28,7 @@ def folder(tmp_path_factory):
     return root / "out"
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("sweep")
 def test_formula_compiler_and_device_agree(folder):
     table = pd.read_csv(folder / "results.csv")

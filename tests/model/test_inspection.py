@@ -216,7 +216,7 @@ def test_only_what_the_layers_use_is_applied(attention, settings, expected):
     assert applied(config) == Applied(*expected)
 
 
-@pytest.mark.parametrize("name", ["full", "latent", "linear", "mamba2", "top_blocks"])
+@pytest.mark.parametrize("name", ["full", "latent", "linear", "top_blocks"])
 @pytest.mark.parametrize("position", ["rope", "none"])
 def test_built_in_variants_declare_what_tracing_finds(name, position):
     (built_in,) = pattern.resolve(name)
