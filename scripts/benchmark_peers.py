@@ -86,7 +86,7 @@ def engine(options: argparse.Namespace) -> Results:
             out = step(out.logits.argmax(-1), past_key_values=out.past_key_values)
 
     runs = {
-        "tokattn": lambda steps: tokattn.generate(model, prompt, steps + 1),
+        "tokattn": lambda steps: tokattn.generate(model, prompt, steps + 1, stop_tokens=[]),
         "eager": lambda steps: theirs(peer, steps),
         "compiled": lambda steps: theirs(compiled, steps, static),
     }

@@ -34,7 +34,7 @@ MEMORY_CASES = [
     ("transformer-base", 65536, 1, {"attention": "sinks"}),
     ("small", 100_000, 1, {"attention": "latent"}),
     ("small", 100_000, 1, {"attention": "linear"}),
-    ("small", 20_000, 3, {"attention": "gated_delta", "layers": 4}),
+    ("small", 20_000, 3, {"attention": "gated_delta"}),
 ]
 
 

@@ -6,7 +6,18 @@ import pytest
 from support import ROOT
 
 LAYERS = ["run", "explore", "experiments", "claims", "runner", "embeddings", "report", "measure"]
-LAYERS += ["prompt_cache", "model", "attention", "devices", "theory", "tokens", "configs", "units", "errors"]
+LAYERS += [
+    "prompt_cache",
+    "model",
+    "families",
+    "attention",
+    "devices",
+    "theory",
+    "tokens",
+    "configs",
+    "units",
+    "errors",
+]
 
 
 def test_imports_point_down():

@@ -32,6 +32,12 @@ def require_count(minimum: int = 1, /, **values: Any) -> None:
             raise UserError(f"{name}={value!r} must be a whole number, at least {minimum}")
 
 
+def require_seed(seed: Any) -> None:
+    """JAX would keep only its low 32 bits, so that two seeds gave the same numbers."""
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
+        raise UserError(f"seed={seed!r} must be a whole number from 0 to {2**32 - 1}")
+
+
 def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise UserError(f"unknown {name} {value!r}: choose from {', '.join(choices)}")

@@ -13,26 +13,29 @@ from tokattn.errors import UserError, first_line
 from tokattn.model.estimating import estimate
 from tokattn.model.source import find, presets
 from tokattn.theory.config import ITEM_BYTES, POSITIONS
+from tokattn.theory.formats import FORMATS
 from tokattn.tokens import given
 from tokattn.tokens.languages import DEFAULT_TOKENIZERS
 from tokattn.tokens.tokenizer import GPT2, Tokenizer, built_in, load_tokenizer
 from tokattn.units import human
 
 ESTIMATE = {
+    "serves": "this device can serve it",
+    "serving_bytes": "memory to serve it, prefilling in chunks",
+    "device_memory_bytes": "device memory",
+    "longest_served_context_tokens": "longest context that it can serve",
+    "largest_served_batch": "largest batch that it can serve",
     "params": "parameters",
     "active_params": "active parameters",
     "weights_bytes": "weights",
     "kv_bytes": "KV cache",
-    "peak_bytes": "memory at prefill's peak",
-    "device_memory_bytes": "device memory",
-    "fits": "fits",
+    "peak_bytes": "memory to prefill in one pass",
+    "fits": "one pass fits",
     "prefill_flops": "prefill work",
     "prefill_roofline_s": "prefill, at least",
     "prefill_bound": "prefill is bound by",
     "decode_per_token_roofline_s": "a decode step, at least",
     "decode_bound": "decode is bound by",
-    "longest_context_tokens": "longest context that fits",
-    "largest_batch": "largest batch that fits",
     "model_limit_tokens": "the model's own limit",
     "past_model_limit": "past that limit",
 }
@@ -74,16 +77,20 @@ def tokenizers_view(text: str, names: Sequence[str]) -> str:
 
 
 @shows_errors
-def estimate_view(model: str, context: int, batch: int, hardware: str, dtype: str) -> str:
+def estimate_view(model: str, context: int, batch: int, hardware: str, weights: str) -> str:
     found = estimate(
         model or "",
         context=context,
         batch=batch,
         hardware=hardware,
-        dtype=None if dtype == "usual" else dtype,
+        dtype=weights if weights in ITEM_BYTES else None,
+        weight_format=weights if weights in FORMATS else None,
     )
     rows = {label: human(name, getattr(found, name)) for name, label in ESTIMATE.items()}
-    subject = f"{found.model} in {found.dtype} on one {found.hardware}, by formula. Nothing was measured."
+    subject = (
+        f"{found.model} in {found.weight_format} on one {found.hardware}, with its cache in {found.cache_dtype}, "
+        "by formula. Nothing was measured."
+    )
     return views.facts(rows, [subject, *found.notes])
 
 
@@ -138,7 +145,7 @@ def build(model: str = GPT2, tokenizer: str | None = None) -> Any:
                     gr.Number(8192, precision=0, label="Context"),
                     gr.Number(1, precision=0, label="Batch"),
                     gr.Dropdown(list(configs.options("hardware")), value="h100", label="Hardware"),
-                    gr.Dropdown(["usual", *ITEM_BYTES], label="Number format"),
+                    gr.Dropdown(["as stored", *ITEM_BYTES, *FORMATS], label="Weights"),
                 ]
             live(estimate_view, "estimate", *asked)
     return app

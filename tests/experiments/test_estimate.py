@@ -27,9 +27,8 @@ def test_a_run_on_a_users_own_hardware(run, tmp_path):
     assert table.params.tolist() == [8_030_261_248] * 2 and set(table["dtype"]) == {"float16"}
     assert table.fits.tolist() == [True, False] and table.past_model_limit.tolist() == [False, True]
     assert table.decode_per_token_roofline_s.tolist() == (table.decode_traffic_bytes / 1e12).tolist()
-    assert (
-        f"does not fit: the longest context that fits in 20 GB is {table.longest_context_tokens[0]:,}" in said
-    )
+    assert f"one pass, the longest context that fits is {table.longest_context_tokens[0]:,}" in said
+    assert "cannot serve that" in said and f"can serve is {table.longest_served_context_tokens[0]:,}" in said
     assert "1 of 2 rows are past the model's own limit of 131,072" in said
     assert table.jax_memory_bytes.isna().all() and "XLA_CLIENT_MEM_FRACTION" not in said
     assert {"estimate.png", "memory.tex", "time.md", "report.html"} <= {
@@ -42,7 +41,7 @@ def test_the_report_counts_the_rows_that_fit_the_device_but_not_jaxs_share(run, 
     assert results.table.fits.tolist() == [True, True, False]
     assert set(results.table.jax_memory_bytes) == {84_942_979_072 * 3 // 4}
     (said,) = [finding for finding in results.report.findings if "XLA_CLIENT_MEM_FRACTION" in finding]
-    assert "In 1 of 3 rows the peak fits the device but not the 63.7 GB" in said
+    assert "In 1 of 3 rows the one-pass peak fits the device but not the 63.7 GB" in said
 
 
 def test_a_folder_whose_rows_lack_jaxs_share_opens(run, undrawn):
@@ -53,6 +52,29 @@ def test_a_folder_whose_rows_lack_jaxs_share_opens(run, undrawn):
     path.write_text(json.dumps(row) + "\n")
     others = [finding for finding in results.report.findings if "XLA_CLIENT_MEM_FRACTION" not in finding]
     assert tokattn.read_results(results.folder).report.findings == others
+
+
+def test_a_folder_from_before_weight_formats_opens(run, undrawn):
+    results = run("estimate", "context=32768")
+    path = results.folder / "results.jsonl"
+    row = {key: value for key, value in json.loads(path.read_text()).items() if "serv" not in key}
+    del row["weight_format"]
+    path.write_text(json.dumps(row) + "\n")
+    again = tokattn.read_results(results.folder)
+    assert "take 16.1 GB in bfloat16" in again.report.findings[0] and "serve" not in again.report.findings[0]
+
+
+def test_formats_are_an_axis_and_every_saved_table_names_them(run):
+    results = run("estimate", "model=gpt-oss-120b", "context=8192", "sweep.weight_format=[native,mxfp4,fp8]")
+    assert results.table.weight_format.tolist() == ["mxfp4 (native)", "mxfp4", "fp8"]
+    assert results.table.serves.tolist() == [True, True, False]
+    for name in ("memory.md", "memory.tex", "time.md", "time.tex", "results.csv"):
+        assert all(word in (results.folder / name).read_text() for word in ("mxfp4", "fp8", "bfloat16"))
+
+
+def test_a_dtype_alone_is_that_of_every_weight(run, undrawn):
+    (row,) = run("estimate", "model=gpt-oss-120b", "context=8", "dtype=bfloat16").rows
+    assert (row["weight_format"], row["weights_bytes"]) == ("bfloat16", 2 * row["params"])
 
 
 def test_a_folders_shape_can_change_since_no_weights_are_read(run, undrawn):

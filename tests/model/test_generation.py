@@ -1,10 +1,13 @@
 import dataclasses
+import json
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import MICRO
+import tokenizers
+from support import MICRO, RECORDED
 
 import tokattn
 from tokattn.model import generation
@@ -164,3 +167,68 @@ def test_logits_that_overflow_are_an_error_and_not_token_0(cached, prompt):
     assert first != 0
     with pytest.raises(tokattn.UserError, match="NaN or infinite: float16 overflows"):
         tokattn.generate(model, [prompt], 3, cached)
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A small model whose tokenizer has a start token, and drops the space that begins a text."""
+    folder = shutil.copytree(RECORDED / "qwen3", tmp_path / "model")
+    words = ["<s>", "<end>", *(f"▁w{number}" for number in range(2, 48))]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<s>")
+    )
+    backend.pre_tokenizer, backend.decoder = (
+        tokenizers.pre_tokenizers.Metaspace(),
+        tokenizers.decoders.Metaspace(),
+    )
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    backend.add_special_tokens(words[:2])
+    backend.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def test_text_in_and_out_up_to_the_checkpoints_end_token(checkpoint):
+    sampled = {"temperature": 5, "seed": 3}
+    ids = tokattn.generate(tokattn.load(checkpoint), [[0, 5, 1]], 6, stop_tokens=[], **sampled)[0].tolist()
+    assert len(set(ids)) == 6
+    (checkpoint / "generation_config.json").write_text(json.dumps({"eos_token_id": [ids[3], 99]}))
+    model, words = (
+        tokattn.load(checkpoint),
+        [f" w{token}" if token > 1 else ["<s>", "<end>"][token] for token in ids],
+    )
+    assert tokattn.generate(model, "w5<end>", 6, **sampled) == "".join(words[:3])
+    assert tokattn.generate(model, ["w5<end>"], 6, stop_tokens=[], **sampled) == ["".join(words)]
+    assert tokattn.generate(model, [[0, 5, 1]], 6, **sampled)[0].tolist() == ids[:4] + 2 * ids[3:4]
+    for stop in ({ids[1]}, ids[1], np.array([ids[1]]), iter([ids[1]])):
+        assert tokattn.generate(model, "w5<end>", 6, stop_tokens=stop, **sampled) == words[0]
+
+
+def test_odd_arguments_that_have_a_meaning():
+    model = tokattn.load("tiny", **MICRO)
+    greedy = tokattn.generate(model, [[1, 2]], 5)
+    for odd in (
+        {"temperature": None},
+        {"temperature": 1e-38},
+        {"temperature": 1e-300},
+        {"temperature": 1, "top_p": 1e-60},
+    ):
+        np.testing.assert_array_equal(tokattn.generate(model, [[1, 2]], 5, **odd), greedy)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "odd", "named"),
+    [
+        ([[1]], {"temperature": "0.5"}, "temperature"),
+        ([[1]], {"temperature": float("nan")}, "temperature"),
+        ([[1]], {"temperature": 1, "top_p": "all"}, "top_p"),
+        ([[1]], {"temperature": 1, "seed": 2**32}, "seed"),
+        ([[1]], {"temperature": 1, "seed": None}, "seed"),
+        ([[1]], {"stop_tokens": "</s>"}, "stop_tokens"),
+        ([[1]], {"stop_tokens": [[1], [2, 3]]}, "stop_tokens"),
+        ("a text", {}, "tokenizer=NAME"),
+        (["a text", [1]], {}, "all texts"),
+    ],
+)
+def test_the_others_get_one_line(prompt, odd, named):
+    with pytest.raises(tokattn.UserError, match=named):
+        tokattn.generate(tokattn.load("tiny", **MICRO), prompt, 2, **odd)

@@ -1,14 +1,16 @@
 """Config files, against what transformers builds from them (scripts/record_families.py)."""
 
 import json
+import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from support import RECORDED, outside_data
 
 import tokattn
-from tokattn.model.families import FAMILIES, WRAPPERS
+from tokattn.families import FAMILIES, WRAPPERS
 from tokattn.model.hub_config import read_config
 from tokattn.theory import costs
 
@@ -26,22 +28,26 @@ def write(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("family", [*(name for name in FAMILIES if "_vl_" not in name), *WRAPPERS])
+@pytest.mark.parametrize(
+    "family", [*(name for name in FAMILIES if not re.match("qwen.*_vl", name)), *WRAPPERS]
+)
 def test_costs_equal_those_of_the_model_that_transformers_builds(family, write):
     records = [record for record in RECORDS if record["config"]["model_type"] == family]
     assert records, "run scripts/record_families.py"
     for record in records:
         config = read_config(write(record["config"]), family)
+        flops = costs.forward_flops(config, 0, 1)
         ours = {
             "config": record["config"],
             "params": costs.params(config),
             "cached_values": costs.kv_bytes(config, 1) // config.item_bytes,
-            "keys_seen": [
-                spec.mixer.cache_bytes(config, 9) // spec.mixer.cache_bytes(config, 1)
-                for spec in config.layer_specs
-            ],
-            "token_flops": costs.forward_flops(config, 0, 1).total,
+            "held_values": costs.kv_bytes(config, 27) // config.item_bytes,
+            "token_flops": flops.total,
+            "matmul_flops": flops.total - flops.attention,
         }
+        if "keys_seen" in record:
+            caches = [partial(spec.mixer.cache_bytes, config) for spec in config.layer_specs]
+            ours["keys_seen"] = [cache(9) // cache(1) for cache in caches]
         assert {key: ours[key] for key in record} == record
 
 
@@ -114,6 +120,70 @@ def test_kimi_k2_is_a_deepseek_v3(write):
     assert tokattn.estimate(write(record["config"] | {"model_type": "kimi_k2"})).params == record["params"]
 
 
+def test_todays_models_have_transformers_parameters():
+    folder = outside_data("model-configs-2026")
+    for name, expected in json.loads(outside_data("model-configs-2026-expected.json").read_text()).items():
+        path = folder / name if (folder / name).is_dir() else folder / f"{name}.json"
+        if expected["params"] is None:
+            with pytest.raises(tokattn.Unsupported, match=expected["model_type"]):
+                tokattn.estimate(path)
+            continue
+        # transformers passes over this flat file's sizes, and its default vocabulary is 81 rows short.
+        unread = 2 * 81 * 4096 if expected["model_type"] == "step3p7" else 0
+        assert tokattn.estimate(path).params == expected["params"] + unread, name
+
+
+def first_record(family):
+    return next(one for one in RECORDS if one["config"]["model_type"] == family and "held_values" in one)
+
+
+def test_publishers_keys_that_transformers_passes_over_are_followed(write):
+    step, mimo = first_record("step3p5"), first_record("mimo_v2_flash")
+    flat = {key: value for key, value in step["config"].items() if not key.endswith("_experts")}
+    flat |= {"model_type": "step3p7", "num_experts": 5, "first_k_dense_replace": 3}
+    assert tokattn.estimate(write(flat)).params == step["params"]
+    listed = {"hybrid_layer_pattern": [1, 1, 0, 1, 0, 0, 0], "moe_layer_freq": [0, 0, 0, 1, 1, 1, 0]}
+    specs = read_config(write(mimo["config"] | listed | {"swa_num_key_value_heads": 3}), "").layer_specs
+    assert [spec.config.kv_heads for spec in specs] == [3, 3, 1, 3, 1, 1, 1]
+    assert [bool(spec.feed_forward.experts) for spec in specs] == listed["moe_layer_freq"]
+
+
+def test_kimi_k3_is_not_taken_for_kimi_linear(write):
+    with pytest.raises(tokattn.Unsupported, match="attn_res_block_size"):
+        tokattn.estimate(write(first_record("kimi_linear")["config"] | {"attn_res_block_size": 12}))
+
+
+@pytest.mark.parametrize("context", [1, 3, 4, 5, 15, 16, 17, 40])
+def test_compressed_and_indexed_layers_count_the_pairs_that_they_read(context, write):
+    """By brute force. The small configs have windows of 5, groups of 4 and 6, and small indexes."""
+    lengths = range(1, context + 1)
+    heavy, sparse = (
+        read_config(write(first_record("deepseek_v4")["config"]), "").layer_specs[n] for n in (0, 3)
+    )
+    blocks = read_config(write(first_record("minimax_m3_vl_text")["config"]), "").layer_specs[1]
+    expected = {
+        heavy: sum((min(n, 5) + n // 6) * 4 * 6 * 32 for n in lengths),
+        sparse: sum(
+            (min(n, 5) + min(n // 4, 3)) * 4 * 6 * 32 + (n // 4 > 3) * (n // 4) * 68 for n in lengths
+        ),
+        blocks: sum(min(n, 2 + (n - 1) % 2 + 1) * 4 * 6 * 8 + (n > 4) * n * 64 for n in lengths),
+    }
+    assert {spec: spec.mixer.flops(spec.config, 0, context) for spec in expected} == expected
+
+
+def test_layers_that_borrow_a_cache_prefill_only_the_last_token():
+    config = read_config(RECORDED / "gemma4_text-shared/config.json", "")
+    lenders = config.changed(layers=2)
+    more, fewer = (
+        costs.forward_flops(one, 0, 9).projections - costs.forward_flops(one, 0, 8).projections
+        for one in (config, lenders)
+    )
+    assert more == fewer > 0
+    assert costs.summed_flops(config, 2, 9, cached=False) == sum(
+        costs.forward_flops(config, 0, n).total for n in range(2, 10)
+    )
+
+
 def test_a_mistral3_that_does_not_say_is_not_tied(write):
     text = LLAMA | {"model_type": "mistral"}
     assert not read_config(write({"model_type": "mistral3", "text_config": text}), "").tied_embeddings
@@ -133,9 +203,8 @@ def test_files_saved_on_windows(encoding, write):
     ("stated", "named"),
     [
         (LLAMA | {"model_type": "granite"}, "model_type=granite"),
-        (LLAMA | {"model_type": "mixtral"}, "experts"),
+        (LLAMA | {"model_type": "olmoe"}, "model_type=olmoe"),
         ({"model_type": "llava", "text_config": LLAMA}, "model_type=llava"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
     ],
 )
 def test_what_is_only_costed_does_not_load(stated, named, write):

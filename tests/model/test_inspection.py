@@ -12,9 +12,9 @@ from support import MICRO
 import tokattn
 from tokattn.attention import pattern
 from tokattn.model.inspection import Applied, applied, fingerprint
-from tokattn.model.loading import reconfigured
 from tokattn.model.source import find
 from tokattn.model.trained_config import Absent
+from tokattn.model.transformer import reconfigured
 
 TOKENS = np.arange(1, 9)[None]
 CELL = """

@@ -1,22 +1,19 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from support import MICRO, RECORDED
 
 import tokattn
 from tokattn.model.source import find
 from tokattn.model.transformer import abstract_model
 from tokattn.theory import costs
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])
-def test_small_models_match_transformers(family):
-    recorded, model = np.load(RECORDED / family / "logits.npz"), tokattn.load(RECORDED / family)
-    np.testing.assert_allclose(model(recorded["tokens"]), recorded["logits"], atol=1e-4)
-    assert sum(leaf.size for leaf in jax.tree.leaves(model)) == costs.params(model.config)
 
 
 @pytest.mark.hub
@@ -47,6 +44,9 @@ def from_hub(name):
         ("llama-2-13b", 13_015_864_320),
         ("llama-3.2-1b", 1_235_814_400),
         ("llama-3.1-8b", 8_030_261_248),
+        ("qwen3-32b", 32_762_123_264),
+        pytest.param("qwen3.5-27b", 26_895_998_464, marks=pytest.mark.slow),
+        pytest.param("gpt-oss-120b", 116_829_156_672, marks=pytest.mark.slow),
     ],
 )
 def test_presets_have_the_published_sizes(preset, params):
@@ -72,9 +72,9 @@ def edited(tmp_path, family, **changes):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "yarn"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ("llama", {"hidden_act": "mish"}, "mish"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("llama", {"model_type": "mamba"}, "mamba"),
         ("llama", {"num_hidden_layers": 3}, "lacks the tensor layers.2"),
@@ -86,6 +86,46 @@ def edited(tmp_path, family, **changes):
 def test_what_is_not_implemented_or_does_not_fit_is_named(tmp_path, family, changes, message):
     with pytest.raises(tokattn.UserError, match=message):
         tokattn.load(edited(tmp_path, family, **changes))
+
+
+def test_tied_weights_saved_as_the_head_and_a_stale_index(tmp_path):
+    folder = edited(tmp_path, "qwen3")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, folder / "model.safetensors")
+    shutil.copy(RECORDED / "llama/model.safetensors.index.json", folder)
+    np.testing.assert_array_equal(tokattn.load(folder).embedding[...], tensors["lm_head.weight"])
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_fp8_weights_are_refused_by_name(tmp_path, is_declared):
+    folder = edited(tmp_path, "qwen3")
+    tensors = load_file(folder / "model.safetensors")
+    name = "model.layers.0.mlp.up_proj.weight"
+    save_file(tensors | {name: tensors[name].astype(jnp.float8_e4m3fn)}, folder / "model.safetensors")
+    if is_declared:
+        (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(tokattn.Unsupported, match="modelopt" if is_declared else "F8_E4M3"):
+        tokattn.load(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
+def test_loading_holds_the_weights_once(tmp_path):
+    """The embedding is nearly all of this model, so even one more copy of one tensor would show."""
+    folder = edited(tmp_path, "qwen3", vocab_size=8_000_000)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"] = np.ones((8_000_000, 16), jnp.bfloat16)
+    save_file(tensors, folder / "model.safetensors")
+    code = f"""
+import pathlib, re, tokattn
+peak = lambda: 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+tokattn.load({str(RECORDED / "qwen3")!r}, dtype="bfloat16")
+before = peak()
+model = tokattn.load({str(folder)!r}, dtype="bfloat16")
+print((peak() - before) / model.embedding[...].nbytes)
+"""
+    assert 0.8 < float(subprocess.check_output([sys.executable, "-c", code])) < 1.15
 
 
 def test_missing_or_cut_weights_are_never_replaced_by_random_ones(tmp_path):

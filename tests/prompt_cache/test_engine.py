@@ -17,7 +17,7 @@ from tokattn.attention.variants.latent import Latent
 from tokattn.attention.variants.linear import Linear
 from tokattn.attention.variants.sinks import sinks
 from tokattn.attention.variants.sliding import sliding
-from tokattn.model.loading import reconfigured
+from tokattn.model.transformer import reconfigured
 
 # Between them, every built-in variant. Each is followed by a layer that would show its errors.
 MODELS = {

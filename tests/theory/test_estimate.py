@@ -157,7 +157,7 @@ def test_a_hub_id_fetches_only_its_config(monkeypatch):
         tokattn.estimate("owner/name", kv_heads=1).kv_bytes
         == tokattn.estimate(RECORDED / "llama").kv_bytes // 2
     )
-    assert asked == ["config.json"]
+    assert asked == ["config.json", "generation_config.json", "hf_quant_config.json"]
 
 
 def test_no_device_is_needed():

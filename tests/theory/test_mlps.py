@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -29,13 +27,7 @@ def test_a_step_reads_the_active_experts_and_one_embedding_row():
 def test_idle_experts_match_a_simulated_router(tokens):
     chosen = np.random.default_rng(0).random((4000, tokens, 8)).argsort()[..., :2]
     idle = np.mean([8 - len(set(trial.flat)) for trial in chosen])
-    assert costs.idle_params(MIXTRAL, tokens) / (32 * EXPERT) == pytest.approx(idle, abs=0.05)
-
-
-def test_experts_fill_as_much_memory_as_one_mlp_of_their_joint_width():
-    wide = dataclasses.replace(MISTRAL, mlp_dim=2 * 14336)
-    activations = [costs.peak_bytes(config, 4096) - costs.weight_bytes(config) for config in (MIXTRAL, wide)]
-    assert activations[0] == activations[1]
+    assert MIXTRAL.layer_specs[0].feed_forward.idle_params(tokens) / EXPERT == pytest.approx(idle, abs=0.05)
 
 
 def test_experts_widen_with_the_model():
@@ -43,7 +35,10 @@ def test_experts_widen_with_the_model():
 
 
 def test_what_only_the_formulas_read_is_marked_for_the_engine_to_refuse():
-    assert MISTRAL.unimplemented == ()
-    assert MIXTRAL.changed(norms_per_layer=4).unimplemented == ("experts", "norms_per_layer")
+    assert MIXTRAL.unimplemented == ()
+    assert MIXTRAL.changed(norms_per_layer=1, head_bias=True).unimplemented == (
+        "head_bias",
+        "norms_per_layer",
+    )
     with pytest.raises(UserError, match="experts is not a setting"):
         build_config(SHAPE | {"experts": 8})

@@ -106,6 +106,12 @@ def _scores(q: Float[Array, "T G H"], k: Float[Array, "S H"], scoring: Scoring) 
     return scoring.scores(products(q.swapaxes(0, 1)[None], k[None, :, None]))[0]
 
 
+def _weights(scores: Float[Array, "G T S"], scoring: Scoring) -> Float[Array, "G T S"]:
+    by_token = scores.swapaxes(0, 1)
+    log_total = jax.nn.logsumexp(by_token, -1, keepdims=True)
+    return scoring.unsunk(jax.nn.softmax(by_token), log_total).swapaxes(0, 1)
+
+
 def _is_selected(
     selection: Selection, q: Float[Array, "G H"], k: Float[Array, "S H"], scoring: Scoring
 ) -> Bool[Array, "S"]:
@@ -134,7 +140,7 @@ def step(
     scores = _scores(token.q[None], vectors[0], scoring)
     if selection:
         scores = jnp.where(_is_selected(selection, token.q, vectors[0], scoring), scores, HIDDEN)
-    weights = jax.nn.softmax(scores)
+    weights = _weights(scores, scoring)
     out = mix(weights[None], vectors[-1][None, :, None])[0, :, 0]
     out = jnp.where(token.real & jnp.isnan(worth).any(), jnp.nan, out)  # or it would pass for a choice
     attention = jnp.where(token.real, policy.tally(cache.attention, weights[:, 0]), cache.attention)
@@ -168,7 +174,7 @@ def after_prompt(policy: Eviction, scoring: Scoring, prompt: Tokens, empty: Budg
     voters = length - observed + jnp.arange(observed)
     scoring = dataclasses.replace(scoring, queries=voters.clip(0)[None], keys=positions[None])
     scores = _scores(prompt.q[voters.clip(0)], whole.read(prompt.q.dtype)[0], scoring)
-    weights = jax.nn.softmax(scores) * (voters >= 0)[:, None]
+    weights = _weights(scores, scoring) * (voters >= 0)[:, None]
     votes = policy.call(weights, length - positions, helper="votes")
     policy.require_shape(votes, positions.shape, "votes for each token of the prompt")
     whole = dataclasses.replace(whole, attention=jnp.where(prompt.real, votes, 0).astype(jnp.float32))

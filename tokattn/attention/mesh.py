@@ -41,7 +41,7 @@ def spec(shape: tuple[int, ...], *axes: Axis) -> PartitionSpec:
     )
 
 
-def split(x: Shaped[Array, "..."], *axes: Axis) -> Any:
+def split(x: Shaped[Array, "..."] | jax.ShapeDtypeStruct, *axes: Axis) -> Any:
     """Lays an array, or a shape that stands for one, over the current mesh."""
     if size() == 1:
         return x

@@ -41,5 +41,4 @@ def attend(
     keys, mask = jnp.arange(sinks[0].shape[1])[None], Mask(sees=BeyondWindow(keep.last))
     older = dataclasses.replace(scoring, queries=in_cache, keys=keys, mask=mask, aligned=False)
     first = kernels.with_log_total("naive", queries_at(in_cache), sinks[0], sinks[-1], older)
-    out, _ = merge(recent, first)
-    return out.astype(vectors[0].dtype)
+    return scoring.unsunk(*merge(recent, first)).astype(vectors[0].dtype)

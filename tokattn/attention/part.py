@@ -18,7 +18,7 @@ from tokattn.errors import UserError, first_line, require_count
 from tokattn.theory.config import ModelConfig
 
 Function = Callable[..., Any]
-BUILT_IN = ("tokattn.attention.variants.", "tokattn.attention.storage")
+BUILT_IN = ("tokattn.attention.variants.", "tokattn.attention.storage", "tokattn.families.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

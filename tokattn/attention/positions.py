@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tokattn.theory.config import Llama3Scaling, ModelConfig
+from tokattn.theory.config import ModelConfig
+from tokattn.theory.rope import RopeScaling
 
 
 @jax.tree_util.register_dataclass
@@ -38,15 +39,10 @@ class Span:
         return jnp.arange(self.width) < self.count[:, None]
 
 
-def frequencies(size: int, theta: float, scaling: Llama3Scaling | None = None) -> Float[np.ndarray, "F"]:
+def frequencies(size: int, theta: float, scaling: RopeScaling | None = None) -> Float[np.ndarray, "F"]:
     """Radians per position, for each pair of a vector's entries."""
     rates = theta ** -(np.arange(0, size, 2) / size)
-    if scaling:
-        # Pairs that turn often within the trained length keep their rate; slow ones are slowed further.
-        turns = scaling.original_context * rates / (2 * np.pi)
-        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        rates = rates * (kept + (1 - kept) / scaling.factor)
-    return rates.astype(np.float32)
+    return (scaling.stretched(rates, theta) if scaling else rates).astype(np.float32)
 
 
 def sinusoidal(positions: Int[Array, "*B"], size: int) -> Float[Array, "*B D"]:
@@ -61,11 +57,20 @@ def rotate(
     """RoPE, pairing entry i with entry i + H/2. Under any other scheme, x as it is."""
     if config.position != "rope":
         return x
-    angles = positions[..., None, None] * frequencies(x.shape[-1], config.rope_theta, config.rope_scaling)
+    rates = rope_rates(x.shape[-1], config)
+    angles = positions[..., None, None] * rates
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    if config.rope_scaling and (magnitude := config.rope_scaling.magnitude) != 1:
+        cos, sin = magnitude * cos, magnitude * sin
     # Without the barrier XLA recomputes the sines for every head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    low, high = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+    cos, sin = jax.lax.optimization_barrier((cos, sin))
+    low, high, unrotated = jnp.split(x, [len(rates), 2 * len(rates)], axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, unrotated], -1).astype(x.dtype)
+
+
+def rope_rates(head_dim: int, config: ModelConfig) -> Float[np.ndarray, "F"]:
+    """Some models rotate only the first part of a head."""
+    return frequencies(int(head_dim * config.details.rope_share), config.rope_theta, config.rope_scaling)
 
 
 def alibi_slopes(config: ModelConfig) -> tuple[float, ...] | None:

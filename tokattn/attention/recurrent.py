@@ -124,7 +124,7 @@ class RecurrentAttention(Projections):
     ) -> tuple[Float[Array, "B T D"], PyTree | None]:
         state = self.init_cache(len(x), span.width) if cache is None else cache
         state, heads = self.variant.scan(self.config, span, state, *self.split(x))
-        return self.merge(heads), None if cache is None else state
+        return self.merge(heads, x), None if cache is None else state
 
 
 class PiecewiseLayer(nnx.Module):

@@ -31,6 +31,7 @@ class Scoring:
     params: tuple[PyTree, ...] = ()  # of each score function, in float32
     first_head: Int[Array, ""] | None = None  # the number of the first head, if these are not all of them
     last_position: int | None = field(default=None, metadata=STATIC)  # if they are counted within a cache
+    sink_logits: Float[Array, "N"] | None = None  # a score that has no value. Kernels leave it to `unsunk`
 
     @property
     def is_plain(self) -> bool:
@@ -43,6 +44,12 @@ class Scoring:
     def _heads(self, count: int) -> Int[Array, "1 N 1 1"]:
         heads = jnp.arange(count)[None, :, None, None]
         return heads if self.first_head is None else self.first_head + heads
+
+    def unsunk(self, x: Float[Array, "*B N _"], log_total: Float[Array, "*B N 1"]) -> Float[Array, "*B N _"]:
+        """An output or its weights, less the share of attention that a head's sink logit takes."""
+        if self.sink_logits is None:
+            return x
+        return x * jax.nn.sigmoid(log_total - self.sink_logits[self._heads(x.shape[-2])[0, :, 0]])
 
     def bias(self, heads: int) -> Float[Array, "#B N T S"] | None:
         if self.slopes is None:

@@ -39,6 +39,13 @@ class Parts:
     index_codec: Codec | None  # of a selection's summaries or index keys
 
 
+class Visible(NamedTuple):
+    """All that a call's queries may see."""
+
+    vectors: Vectors
+    positions: Int[Array, "#B S"]
+
+
 class Inputs(NamedTuple):
     queries: Queries
     vectors: Vectors
@@ -62,6 +69,8 @@ class Attention(nnx.Module):
         if parts.selection:
             params["selection"] = parts.selection.init_params(config, rngs, query_width=query_width)
         self.params = nnx.data(jax.tree.map(nnx.Param, params))
+        has_sinks = config.extras.sink_logits
+        self.sink_logits = nnx.Param(jnp.zeros(config.heads, config.dtype)) if has_sinks else None
 
     def _params(self, name: str) -> PyTree:
         return jax.tree.map(lambda p: p[...], self.params[name], is_leaf=lambda p: isinstance(p, nnx.Param))
@@ -90,7 +99,8 @@ class Attention(nnx.Module):
         if parts.selection:
             out, stores = self._selecting(parts.selection, inputs, span, stores, scoring)
         else:
-            out, stores = self._by_kernel(inputs, span, stores, scoring)
+            visible, stores = self.extend(inputs.vectors, span, stores)
+            out = self.by_kernel(inputs, span, visible, stores)
         if policy and cache:
             cut = functools.partial(eviction.after_prompt, policy)
             return out, per_head.over_heads(cut, scoring, span, inputs.by_kv_head(span), cache)
@@ -100,32 +110,42 @@ class Attention(nnx.Module):
         slopes, parts = alibi_slopes(self.config), self.parts
         learned = iter(jax.tree.map(lambda x: x.astype(jnp.float32), self._params("scores")))
         params = tuple(next(learned) if one.has("params") else None for one in parts.score_mods)
-        return Scoring(queries, keys, parts.mask, scale, slopes, score_mods=parts.score_mods, params=params)
+        sinks = None if self.sink_logits is None else self.sink_logits[...].astype(jnp.float32)
+        return Scoring(
+            queries,
+            keys,
+            parts.mask,
+            scale,
+            slopes,
+            score_mods=parts.score_mods,
+            params=params,
+            sink_logits=sinks,
+        )
 
-    def _rounded(self, inputs: Inputs) -> Vectors:
-        return tuple(map(Codec.rounded, self.parts.codecs, inputs.vectors))
+    def _rounded(self, vectors: Vectors) -> Vectors:
+        return tuple(map(Codec.rounded, self.parts.codecs, vectors))
 
-    def _by_kernel(
-        self, inputs: Inputs, span: Span, cache: Stores | None, scoring: Scoring
-    ) -> tuple[Float[Array, "B T N V"], Stores | None]:
+    def extend(self, new: Vectors, span: Span, cache: Stores | None) -> tuple[Visible, Stores | None]:
         if cache is None:
-            vectors = self._rounded(inputs)
-        else:
-            with jax.named_scope("cache"):
-                extended = [store.extend(new, span) for store, new in zip(cache, inputs.vectors, strict=True)]
-            vectors, keys, cache = zip(*extended, strict=True)
-            scoring = dataclasses.replace(scoring, keys=keys[0])
+            return Visible(self._rounded(new), span.positions), None
+        with jax.named_scope("cache"):
+            extended = [store.extend(one, span) for store, one in zip(cache, new, strict=True)]
+        vectors, positions, cache = zip(*extended, strict=True)
+        return Visible(vectors, positions[0]), cache
+
+    def by_kernel(
+        self, inputs: Inputs, span: Span, visible: Visible, cache: Stores | None
+    ) -> Float[Array, "B T N V"]:
+        vectors, scoring = visible.vectors, self.scoring(span.positions, visible.positions, inputs.scale)
         if span.fresh:
             vectors, scoring = inputs.expand(vectors), dataclasses.replace(scoring, aligned=True)
         kernel = kernels.DECODE_KERNEL if span.width == 1 and not span.fresh else self.config.kernel
         if not ((keep := scoring.mask.keep) and keep.moves_sinks):
-            return kernels.run(
-                kernel, inputs.queries(span.positions), vectors[0], vectors[-1], scoring
-            ), cache
+            return kernels.run(kernel, inputs.queries(span.positions), vectors[0], vectors[-1], scoring)
         sinks = tuple(x[:, : keep.first] for x in vectors)
         if cache and not span.fresh:
             sinks = tuple(store.read(vectors[0].dtype, keep.first) for store in cache)
-        return near_sinks.attend(kernel, inputs.queries, vectors, sinks, scoring, keep), cache
+        return near_sinks.attend(kernel, inputs.queries, vectors, sinks, scoring, keep)
 
     def _selecting(
         self, selection: Selection, inputs: Inputs, span: Span, cache: Stores | None, scoring: Scoring
@@ -135,7 +155,7 @@ class Attention(nnx.Module):
         with jax.named_scope("cache"):
             pairs = zip(cache[:-1], inputs.vectors, strict=True) if cache else ()
             written = tuple(store.written(new, span) for store, new in pairs)
-        readable = tuple(map(TokenStore.of, self._rounded(inputs))) if span.fresh else written
+        readable = tuple(map(TokenStore.of, self._rounded(inputs.vectors))) if span.fresh else written
         with jax.named_scope("selection"):
             if selection.has("index"):
                 queries, summaries, index = self._indexed(selection, inputs, span, index)
@@ -165,7 +185,7 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "B T N V"], Budgeted | None]:
         parts, held = self.parts, cache
         if held is None:  # rounded beforehand and then held as they are, so that gradients pass
-            inputs = inputs._replace(vectors=self._rounded(inputs))
+            inputs = inputs._replace(vectors=self._rounded(inputs.vectors))
             plain = tuple(Codec(x.dtype.name, x.shape[-1]) for x in inputs.vectors)
             slots = min(policy.size(parts.mask.keep), span.width)
             held = Budgeted.empty(len(span.start) * parts.kv_heads, slots, plain)
@@ -184,12 +204,16 @@ class SoftmaxAttention(Projections):
     def init_cache(self, batch: int, capacity: int) -> PyTree:
         return self.attend.init_cache(batch, capacity)
 
-    def __call__(
-        self, x: Float[Array, "B T D"], span: Span, cache: PyTree | None
-    ) -> tuple[Float[Array, "B T D"], PyTree | None]:
+    def inputs(self, x: Float[Array, "B T D"], span: Span) -> Inputs:
         config = self.config
         q, k, v = self.split(x)
         queries = functools.partial(rotate, q, config=config)
-        inputs = Inputs(queries, (rotate(k, span.positions, config), v), config.head_dim**-0.5, x, x)
-        heads, cache = self.attend(inputs, span, cache)
-        return self.merge(heads), cache
+        return Inputs(
+            queries, (rotate(k, span.positions, config), v), config.score_scale(config.head_dim), x, x
+        )
+
+    def __call__(
+        self, x: Float[Array, "B T D"], span: Span, cache: PyTree | None
+    ) -> tuple[Float[Array, "B T D"], PyTree | None]:
+        heads, cache = self.attend(self.inputs(x, span), span, cache)
+        return self.merge(heads, x), cache

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 from flax import nnx
@@ -17,6 +17,7 @@ from tokattn.attention.part import Part
 from tokattn.attention.positions import Span
 from tokattn.attention.scoring import ScoreMod
 from tokattn.attention.selection import Selection
+from tokattn.attention.shared_cache import Borrower, Lender
 from tokattn.attention.softmax import Attention, Inputs, Parts, SoftmaxAttention
 from tokattn.attention.storage import Codec, Storage
 from tokattn.attention.variant import Core, Mixer, Variant
@@ -24,6 +25,7 @@ from tokattn.errors import Unsupported, UserError
 from tokattn.theory import blocks
 from tokattn.theory.chip import Chip
 from tokattn.theory.config import ModelConfig
+from tokattn.theory.layers import Matrices, token_flops
 
 Kind = TypeVar("Kind", bound=Part)
 
@@ -41,6 +43,7 @@ class Softmax(Variant):
     """With no parts it is full attention. A subclass may change the projections, as `latent` does."""
 
     parts: tuple[Part, ...] = dataclasses.field(default=(), kw_only=True)
+    ranks: ClassVar[bool] = True  # False if its selection's choices come from another layer
 
     # Its parts, and how they combine
 
@@ -146,11 +149,11 @@ class Softmax(Variant):
     # The layer
 
     def heads(self, config: ModelConfig, prompt: bool) -> Heads:
-        return Heads(config.kv_heads, config.head_dim, config.head_dim)
+        return Heads(config.kv_heads, config.head_dim, config.value_dim)
 
     def vector_sizes(self, config: ModelConfig) -> tuple[int, ...]:
         """What a token adds to each KV head's cache."""
-        return config.head_dim, config.head_dim
+        return config.head_dim, config.value_dim
 
     def query_width(self, config: ModelConfig) -> int:
         return config.d_model
@@ -192,9 +195,19 @@ class Softmax(Variant):
         return Parts(mask, self.score_mods, self.selection, self.eviction, kv_heads, codecs, index)
 
     def build(self, config: ModelConfig, rngs: nnx.Rngs) -> Mixer:
-        return SoftmaxAttention(self.parts_for(config), config, rngs)
+        borrows = config.details.kv_from is not None
+        layer = Borrower if borrows else Lender if config.details.lends_kv else SoftmaxAttention
+        return layer(self.parts_for(config), config, rngs)
+
+    @property
+    def can_share_cache(self) -> bool:
+        keep = self.mask_rule and self.mask_rule.keep
+        return type(self) is Softmax and not (self.selection or self.eviction or (keep and keep.moves_sinks))
 
     # Its costs
+
+    def matrices(self, config: ModelConfig) -> Matrices:
+        return blocks.projections(config)
 
     def params(self, config: ModelConfig) -> int:
         return blocks.projection_params(config) + self.part_params(config)
@@ -204,10 +217,10 @@ class Softmax(Variant):
         return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
     def projection_flops(self, config: ModelConfig) -> int:
-        return 2 * blocks.projection_weights(config) + self.index_flops(config)
+        return token_flops(blocks.projections(config)) + self.index_flops(config)
 
     def index_flops(self, config: ModelConfig) -> int:
-        return ranking.token_flops if (ranking := self._ranking(config)) else 0
+        return ranking.token_flops if self.ranks and (ranking := self._ranking(config)) else 0
 
     def stored_dtype(self, config: ModelConfig) -> str:
         return "custom" if self._part(Storage) else config.stored_dtype
@@ -226,9 +239,11 @@ class Softmax(Variant):
 
     def _summary_bytes(self, config: ModelConfig) -> int:
         ranking, codec = self._ranking(config), self._index_codec(config)
-        return ranking.rows * codec.nbytes if ranking and codec else 0
+        return ranking.rows * codec.nbytes if self.ranks and ranking and codec else 0
 
     def cache_bytes(self, config: ModelConfig, context: int) -> int:
+        if config.details.kv_from is not None:
+            return 0
         summaries = self.selection.blocks(context) * self._summary_bytes(config) if self.selection else 0
         return self.held(context) * self._token_bytes(config) + summaries
 
@@ -264,7 +279,7 @@ class Softmax(Variant):
 
     def _rankings(self, start: int, stop: int) -> int:
         """The summaries that those queries must rank."""
-        if not self.selection:
+        if not (self.selection and self.ranks):
             return 0
         seen = self._mask_pairs(start, stop)
         if self.eviction:
@@ -313,8 +328,8 @@ class Softmax(Variant):
         if mask.keep and moves_sinks:
             mask = Mask(dataclasses.replace(mask.keep, first=0, renumbered=False))
         sizes = (context, context, config.heads, *self.heads(config, prompt=True))
-        biased = config.position == "alibi"
-        return Workload(*sizes, config.dtype, mask, biased, True, bool(self.score_mods), moves_sinks)
+        biased, needs_log_total = config.position == "alibi", moves_sinks or config.extras.sink_logits
+        return Workload(*sizes, config.dtype, mask, biased, True, bool(self.score_mods), needs_log_total)
 
     def attention_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
         if not (workload := self.workload(config, context)):

@@ -18,6 +18,7 @@ from tokattn.attention.per_head import Tokens
 from tokattn.attention.positions import Span
 from tokattn.attention.scoring import Scoring
 from tokattn.attention.selection import NO_CHOICE, Selection
+from tokattn.attention.tiles import places_in_tiles
 from tokattn.devices import platform
 from tokattn.theory.chip import CPU, Chip
 
@@ -113,7 +114,7 @@ class Reader(NamedTuple):
         @jax.checkpoint
         def one(token: tuple[Array, Array, Array]) -> Float[Array, "G V"]:
             q, position, blocks = token
-            out, _ = self.read(q[None], position[None], blocks)
+            out = self.scoring.unsunk(*self.read(q[None], position[None], blocks))
             return out[0].astype(q.dtype)
 
         fetched = chosen.shape[1] * self.selection.block * tokens.q.shape[-1]
@@ -123,11 +124,8 @@ class Reader(NamedTuple):
         """Queries that chose the same block are put in tiles together, so that the work is matmuls."""
         length, group, size = tokens.q.shape
         count = self.selection.blocks(self.stores[0].slots) + 1
-        order = jnp.argsort(blocks)
-        padding = -jnp.bincount(blocks, length=count) % tile
-        padding_before = padding.cumsum() - padding
-        places = jnp.zeros_like(order).at[order].set(jnp.arange(length) + padding_before[blocks[order]])
-        members = jnp.zeros((length // tile + count) * tile, order.dtype).at[places].set(jnp.arange(length))
+        places = places_in_tiles(blocks, count, tile)
+        members = jnp.zeros((length // tile + count) * tile, places.dtype).at[places].set(jnp.arange(length))
 
         def one_tile(rows: Int[Array, "tile"]) -> Partial:
             return self.read(tokens.q[rows], tokens.position[rows], blocks[rows[:1]])
@@ -145,8 +143,8 @@ class Reader(NamedTuple):
 
         zeros = 0 * jax.lax.stop_gradient(tokens.q[..., :1]).astype(jnp.float32)
         nothing = zeros.repeat(self.stores[-1].codec.size, -1), zeros + HIDDEN
-        (out, _), _ = jax.lax.scan(next_choice, nothing, chosen.T)
-        return out.astype(tokens.q.dtype)
+        merged, _ = jax.lax.scan(next_choice, nothing, chosen.T)
+        return self.scoring.unsunk(*merged).astype(tokens.q.dtype)
 
 
 def _one_head(

@@ -10,11 +10,13 @@ from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from tokattn.attention import kernels
+from tokattn.attention.part import BUILT_IN
 from tokattn.attention.positions import Span
 from tokattn.errors import UserError
 from tokattn.theory import blocks
 from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
+from tokattn.theory.layers import Matrices, Matrix, token_flops
 
 if TYPE_CHECKING:
     from tokattn.attention.mask_rule import MaskRule
@@ -50,6 +52,8 @@ class Variant:
     # For built-in variants. What a user's layer uses is found by tracing it.
     uses_kv_heads: ClassVar[bool] = True
     ignored_positions: ClassVar[tuple[str, ...]] = ()
+    rotates_heads: ClassVar[bool] = True  # False if RoPE applies to vectors of another size
+    weights_prefix: ClassVar[str] = "attention"  # of its weights' names in a family's weight map
 
     @property
     def definitions(self) -> tuple[Any, ...]:
@@ -62,9 +66,7 @@ class Variant:
 
     @property
     def is_built_in(self) -> bool:
-        return all(
-            (one.__module__ or "").startswith("tokattn.attention.variants.") for one in self.definitions
-        )
+        return all((one.__module__ or "").startswith(BUILT_IN) for one in self.definitions)
 
     @property
     def is_opaque(self) -> bool:
@@ -74,6 +76,11 @@ class Variant:
     @property
     def is_plain(self) -> bool:
         """Whether it is the standard layer under a mask, and no more."""
+        return False
+
+    @property
+    def can_share_cache(self) -> bool:
+        """Whether another layer of its kind can read its keys and values."""
         return False
 
     @property
@@ -114,6 +121,11 @@ class Variant:
 
     def build(self, config: ModelConfig, rngs: nnx.Rngs) -> Mixer:
         raise NotImplementedError(f"{type(self).__name__} must define build(config, rngs)")
+
+    def matrices(self, config: ModelConfig) -> Matrices:
+        """What a weight format applies to. By default, one matrix that has its projections' FLOPs."""
+        flops = self.projection_flops(config)
+        return {"q": Matrix(int(flops) // (2 * config.d_model), config.d_model)} if flops else {}
 
     def params(self, config: ModelConfig) -> int | None:
         return None
@@ -190,11 +202,14 @@ class Variant:
 class Projected(Variant):
     """A variant whose only weights are the usual projections: queries, keys, values and output."""
 
+    def matrices(self, config: ModelConfig) -> Matrices:
+        return blocks.projections(config)
+
     def params(self, config: ModelConfig) -> int:
         return blocks.projection_params(config)
 
     def projection_flops(self, config: ModelConfig) -> int:
-        return 2 * blocks.projection_weights(config)
+        return token_flops(self.matrices(config))
 
 
 def _costed_kernel(config: ModelConfig, workload: kernels.Workload, chip: Chip) -> kernels.Kernel:

@@ -48,6 +48,16 @@ def project(
     return out.reshape(*x.shape[:-1], -1)
 
 
+def project_by_one_of(
+    x: Float[Array, "R I"], stack: Float[Array, "E O I"], index: Int[Array, ""]
+) -> Float[Array, "R O"]:
+    """`project` by one matrix of a stack. The others are not read."""
+    if len(x) == 1 and streaming.value:  # the matrix is summed where it lies, and not copied out first
+        stack, row = jax.lax.optimization_barrier((stack, x.astype(jnp.float32)))
+        return (stack[index].astype(jnp.float32) * row).sum(-1)[None]
+    return project(x, stack[index], narrow=True)
+
+
 def relu(x: Float[Array, "*B"]) -> Float[Array, "*B"]:
     # A GPU's matmul takes the maximum as it writes. A CPU's would need a whole array of zeros for that.
     return jnp.where(x <= 0, 0, x) if platform.current() == CPU else jax.nn.relu(x)

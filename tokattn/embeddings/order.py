@@ -23,7 +23,7 @@ def attended(model: "Transformer", ids: Int[np.ndarray, "T"], causal: bool) -> F
     slopes, outputs = alibi_slopes(config) or [0.0] * config.heads, []
     for head, slope in enumerate(slopes):
         shared = head // (config.heads // config.kv_heads)
-        scores = found.q[:, head].astype(float) @ found.k[:, shared].T * config.head_dim**-0.5
+        scores = found.q[:, head].astype(float) @ found.k[:, shared].T * config.score_scale(config.head_dim)
         scores = np.where(causal & (distance < 0), -np.inf, scores - slope * abs(distance))
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         outputs.append(weights / weights.sum(-1, keepdims=True) @ found.v[:, shared])
@@ -42,5 +42,5 @@ def scores_by_distance(model: "Transformer", position: str, query: int, key: int
     model, rows = with_position(model, position), []
     for start in STARTS:
         found = stages(model, np.array([key, *[query] * DISTANCES]), start + np.r_[0, :DISTANCES])
-        rows.append(found.q[1:, 0] @ found.k[0, 0] * model.config.head_dim**-0.5)
+        rows.append(found.q[1:, 0] @ found.k[0, 0] * model.config.score_scale(model.config.head_dim))
     return np.array(rows)

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from jaxtyping import Array, Float, Int
 
-from tokattn.attention.positions import frequencies, rotate, sinusoidal
+from tokattn.attention.positions import rope_rates, rotate, sinusoidal
 from tokattn.attention.variant import Variant
 from tokattn.errors import Unsupported, UserError, require_choice
 from tokattn.model import trained_config
@@ -151,7 +151,7 @@ def embed(model: "Transformer", tokenizer: Tokenizer, text: str) -> Embedded:
         vectors["position_vector"] = np.asarray(table)[positions]
     vectors["input"] = found.input
     if config.position == "rope":
-        angles = np.outer(positions, frequencies(config.head_dim, config.rope_theta, config.rope_scaling))
+        angles = np.outer(positions, rope_rates(config.head_dim, config))
         vectors |= {"query": found.unrotated[:, 0], "angles": angles, "rotated_query": found.q[:, 0]}
     return Embedded([tokenizer.token_bytes(token) for token in ids], ids, config.position, vectors)
 

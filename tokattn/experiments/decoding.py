@@ -1,5 +1,6 @@
 """Naive decoding against cached: single steps at exact lengths, and totals summed from them."""
 
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.model.generation import generate
+from tokattn.model.transformer import reconfigured
 from tokattn.report import compiled, figures, summary
 from tokattn.report.content import Chart, Report
 from tokattn.runner import axes, sweep
@@ -65,7 +67,11 @@ def measure(point: ModelPoint, bench: Bench) -> Iterator[Row]:
     if bench.first and (not point.cached or point.config.stored_dtype != point.config.dtype):
         new = min(COMPARED_TOKENS, point.context)
         prompt = programs.prompt(point)[0][:, : point.context - new + 1]
-        cached, naive = (generate(model, prompt, new, way, return_logits=True) for way in (True, False))
+        steps = functools.partial(
+            generate, tokens=prompt, max_new_tokens=new, stop_tokens=[], return_logits=True
+        )
+        unrounded = reconfigured(model, model.config.changed(cache_dtype=None))  # as in the naive rows
+        cached, naive = steps(model), steps(unrounded, cached=False)
         # A random model can repeat one token whatever it attends to, so the logits are compared too.
         difference = float(abs(cached[1] - naive[1]).max())
         yield {"same_tokens": bool((cached[0] == naive[0]).all()), "difference_logits": difference}

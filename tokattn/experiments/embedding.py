@@ -8,7 +8,7 @@ import numpy as np
 
 from tokattn.devices.device import Device
 from tokattn.embeddings import order, vectors, views
-from tokattn.errors import UserError, require_choice, require_count
+from tokattn.errors import UserError, require_choice, require_seed
 from tokattn.measure.bench import Bench
 from tokattn.measure.point import Point
 from tokattn.measure.quantities import Row
@@ -51,7 +51,7 @@ def read(settings: EmbeddingSettings) -> str:
 
 def points(request: Request, device: Device) -> Plan:
     settings, text = request.settings, read(request.settings)
-    require_count(0, seed=settings.seed)
+    require_seed(settings.seed)
     if settings.position is not None:
         require_choice("position", settings.position, POSITIONS)
     source = axes.base_model({"source": GPT2} if settings.model == {"source": None} else settings.model)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.point import Point
 from tokattn.measure.quantities import Row
-from tokattn.model.estimating import estimate_config
+from tokattn.model.estimating import estimate_config, with_format
 from tokattn.model.source import Source
 from tokattn.report import figures, summary
 from tokattn.report.content import Chart, Report
@@ -19,7 +19,8 @@ from tokattn.runner import axes, checks
 from tokattn.runner.executors import Executor
 from tokattn.runner.experiment import Experiment, Plan
 from tokattn.runner.request import Request
-from tokattn.theory.costs import MAX_CONTEXT
+from tokattn.theory import weights
+from tokattn.theory.costs import MAX_CONTEXT, SERVING_CHUNK
 from tokattn.theory.hardware import Hardware
 from tokattn.units import human, human_bytes, human_seconds, is_missing
 
@@ -30,13 +31,16 @@ NO_EFFECT = (*axes.NOT_OFFERED, "model.rope_theta", "model.rope_scaling", "model
 # Named as in the sweeps, which have measured columns beside them.
 RENAMED = {"kv_bytes": "kv_predicted_bytes", "peak_bytes": "peak_predicted_bytes"}
 POINT: dict[str, Any] = {"linestyle": "", "markersize": 4, "alpha": 0.5}
+AXES, KEYS = (*axes.AXES, "weight_format"), (*axes.KEYS, "weight_format")
+FORMATS = {"weight_format": "weights in", "cache_dtype": "cache in"}
 MEMORY = {
     "weights_bytes": "weights",
     "kv_predicted_bytes": "KV cache",
-    "peak_predicted_bytes": "prefill peak",
-    "fits": "fits",
-    "largest_batch": "largest batch",
-    "largest_decode_batch": "largest decode batch",
+    "serving_bytes": "to serve",
+    "serves": "can serve",
+    "largest_served_batch": "largest batch",
+    "peak_predicted_bytes": "one-pass peak",
+    "fits": "one pass fits",
     "past_model_limit": "past the model's limit",
 }
 TIME = {
@@ -54,13 +58,32 @@ TIME = {
 @dataclass
 class EstimateSettings(axes.AxisSettings):
     hardware: dict[str, Any]
+    weight_format: str | None
 
 
 def points(request: Request, device: Device) -> Plan:
     hardware = Hardware.of(request.settings.hardware)
     base = Source(axes.base_model(request.settings.model).config)  # no weights are read, so they fix no shape
     defaults: axes.Values = {"context": contexts(base.config.max_context), "dtype": [hardware.usual_dtype]}
-    return Plan(axes.product(request, base, axes.values_of(request, base), defaults, hardware.chip))
+    values = axes.values_of(request, base, AXES)
+    shapes = axes.product(request, base, values, defaults, hardware.chip)
+    return Plan(
+        [
+            point
+            for shape in shapes
+            for point in in_formats(shape, values["weight_format"], values["dtype"] != [None])
+        ]
+    )
+
+
+def in_formats(point: ModelPoint, formats: Sequence[str | None], has_dtype: bool) -> Iterator[ModelPoint]:
+    """Each is named by what is really stored. The checkpoint's own says so, if another has its name."""
+    configs = {asked: with_format(point.config, asked, has_dtype) for asked in formats}
+    for config in configs.values():
+        label = weights.label(config)
+        if config.runtime.weight_format == "native" and label in formats:
+            label += " (native)"
+        yield dataclasses.replace(point, source=Source(config), axes=point.axes | {"weight_format": label})
 
 
 def estimated(request: Request, plan: Plan, executor: Executor) -> Plan:
@@ -82,6 +105,11 @@ def measure(point: Point, bench: Bench) -> Iterator[Row]:
     yield point.inputs
 
 
+def derived(table: "pd.DataFrame") -> "pd.DataFrame":
+    """Rows that name no format counted every weight in their dtype."""
+    return table.assign(weight_format=table.weight_format.astype(object).fillna(table["dtype"]))
+
+
 def report(table: "pd.DataFrame", description: Row) -> Report:
     parts, first = summary.series(table, "context"), table.iloc[0]
     subject = f"{first.model} on one {first.hardware}"
@@ -95,8 +123,8 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
             "Times are the roofline of the datasheet: a floor, which a real run exceeds.",
         ],
         tables=[
-            summary.table_of("memory", f"Memory of {subject}, by formula", table, MEMORY),
-            summary.table_of("time", f"Least times of {subject}, by formula", table, TIME),
+            summary.table_of("memory", f"Memory of {subject}, by formula", table, FORMATS | MEMORY),
+            summary.table_of("time", f"Least times of {subject}, by formula", table, FORMATS | TIME),
         ],
         charts=[chart(parts, subject, first.device_memory_bytes)],
     )
@@ -114,7 +142,7 @@ def findings(part: "pd.DataFrame") -> Iterator[str]:
         yield "the variant declares no parameter count, so what follows from it is empty."
         return
     total, active = (human("params", count) for count in (row.params, row.active_params))
-    yield f"the model's {total} parameters take {human_bytes(row.weights_bytes)} in {row['dtype']}."
+    yield f"the model's {total} parameters take {human_bytes(row.weights_bytes)} in {row.weight_format}."
     if row.active_params < row.params:
         yield f"A token uses {active} of them."
     if not is_missing(row.kv_predicted_bytes):
@@ -122,20 +150,33 @@ def findings(part: "pd.DataFrame") -> Iterator[str]:
             f"At {row.context:,} tokens and batch {row.batch:,} the {row.cache_dtype} cache takes "
             f"{human_bytes(row.kv_predicted_bytes)}."
         )
+    yield from serving(row)
     if not is_missing(row.prefill_roofline_s):
         yield (
             f"Prefill takes at least {human_seconds(row.prefill_roofline_s)} ({row.prefill_bound}-bound), "
             f"and a decode step {human_seconds(row.decode_per_token_roofline_s)} ({row.decode_bound}-bound)."
         )
-    memory, longest = human_bytes(row.device_memory_bytes), row.longest_context_tokens
+    if not is_missing(row.longest_context_tokens) and row.weights_bytes <= row.device_memory_bytes:
+        yield f"Prefilled in one pass, the longest context that fits is {length(row, row.longest_context_tokens)}."
+
+
+def serving(row: Any) -> Iterator[str]:
+    memory = human_bytes(row.device_memory_bytes)
     if row.weights_bytes > row.device_memory_bytes:
         yield f"The weights alone exceed {memory}, so these figures suppose a device with enough memory."
-    elif not is_missing(longest):
-        length = f"{'at least ' if longest == MAX_CONTEXT else ''}{longest:,.0f} tokens"
-        if longest > row.model_limit_tokens:
-            length += f", past the model's limit of {row.model_limit_tokens:,.0f}"
-        opening = "The" if row.fits else "That does not fit: the"
-        yield f"{opening} longest context that fits in {memory} is {length}."
+    elif not is_missing(row.serving_bytes):
+        yield (
+            f"With prompts prefilled in chunks of {SERVING_CHUNK:,}, the device {'can' if row.serves else 'cannot'} "
+            f"serve that: it takes {human_bytes(row.serving_bytes)} of {memory}. The longest context that it "
+            f"can serve is {length(row, row.longest_served_context_tokens)}."
+        )
+
+
+def length(row: Any, tokens: float) -> str:
+    text = f"{'at least ' if tokens == MAX_CONTEXT else ''}{tokens:,.0f} tokens"
+    if tokens > row.model_limit_tokens:
+        text += f", past the model's limit of {row.model_limit_tokens:,.0f}"
+    return text
 
 
 def beyond_jax_memory(table: "pd.DataFrame") -> Iterator[str]:
@@ -144,7 +185,7 @@ def beyond_jax_memory(table: "pd.DataFrame") -> Iterator[str]:
     if len(beyond):
         usable = human_bytes(beyond.jax_memory_bytes.iloc[0])
         yield (
-            f"In {len(beyond)} of {len(table)} rows the peak fits the device but not the {usable} that JAX "
+            f"In {len(beyond)} of {len(table)} rows the one-pass peak fits the device but not the {usable} that JAX "
             "may use by default, which XLA_CLIENT_MEM_FRACTION raises on a GPU."
         )
 
@@ -156,9 +197,14 @@ def limit(table: "pd.DataFrame") -> Iterator[str]:
 
 
 def chart(parts: figures.Series, subject: str, memory_bytes: float) -> Chart:
+    whole = (
+        "serving_bytes"
+        if any(part.serving_bytes.notna().any() for _, part in parts)
+        else "peak_predicted_bytes"
+    )
     titles = {
         "kv_predicted_bytes": "KV cache",
-        "peak_predicted_bytes": "Whole model, at prefill's peak",
+        whole: "Whole model, when served" if whole == "serving_bytes" else "Whole model, at prefill's peak",
         "prefill_roofline_s": "Prefill, at least",
         "decode_per_token_roofline_s": "Decode, one token, at least",
     }
@@ -188,8 +234,9 @@ EXPERIMENT = Experiment(
     report=report,
     settings=EstimateSettings,
     unused=NO_EFFECT,
-    keys=axes.KEYS,
-    columns=("params", "active_params", *MEMORY, *TIME, "jax_memory_bytes"),
+    derived=derived,
+    keys=KEYS,
+    columns=("params", "active_params", *MEMORY, *TIME, "jax_memory_bytes", "weight_format"),
     public_settings=("sweep",),
-    public_columns=(*axes.KEYS, "prefill_bound", "decode_bound"),
+    public_columns=(*KEYS, "prefill_bound", "decode_bound"),
 )

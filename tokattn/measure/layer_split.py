@@ -50,7 +50,7 @@ def attention_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:
 
 def matrix_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:
     """The MLP, and the attention's matrices if they are tokattn's own `Dense`."""
-    spec = next(spec for spec in point.config.layer_specs if spec.mixer == point.variant)
+    spec = next(spec for spec in point.config.layer_specs if (spec.mixer, spec.config) == point.layer)
     block = bench.keep_last("block", point.model_key, lambda: Block(spec, nnx.Rngs(0)))
     inside = jax.tree.leaves(block.attention, lambda module: isinstance(module, Dense))
     matrices = [module for module in inside if isinstance(module, Dense)]
@@ -64,7 +64,8 @@ def matrix_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:
 
 def predicted_takeover(point: ModelPoint) -> int | None:
     """The shortest prompt in which attention has more FLOPs than the projections and the MLP together."""
-    config = dataclasses.replace(point.config, attention=(point.variant,))
+    variant, own = point.layer
+    config = own.changed(attention=(variant,), lends_kv=False)
 
     def is_minor(context: int) -> bool:
         flops = costs.forward_flops(config, 0, context)

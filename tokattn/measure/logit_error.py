@@ -13,9 +13,9 @@ from tokattn.measure.bench import Bench
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.model.generation import generate, require_finite
-from tokattn.model.loading import materialise, reconfigured
+from tokattn.model.loading import materialise
 from tokattn.model.source import Source
-from tokattn.model.transformer import Transformer
+from tokattn.model.transformer import Transformer, reconfigured
 
 ROWS, TOKENS = 2, 192
 
@@ -24,7 +24,7 @@ def _sample(source: Source, seed: int) -> tuple[Transformer, Int[Array, "B T"]]:
     """The model, and text that it wrote itself, so that no tokenizer is needed."""
     model, length = materialise(source), min(TOKENS, source.config.position_limit or TOKENS)
     first = np.random.default_rng(seed).integers(source.config.vocab_size, size=(ROWS, 1))
-    return model, generate(model, first, length, temperature=0.8, seed=seed)
+    return model, generate(model, first, length, temperature=0.8, seed=seed, stop_tokens=[])
 
 
 def _why_not(trained: Source, point: ModelPoint) -> str | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self, cast
 
 from tokattn.attention.pattern import Pattern, require_fit_for
-from tokattn.attention.variant import Variant
+from tokattn.attention.variant import Core, Variant
 from tokattn.errors import Unsupported
 from tokattn.measure.bench import Bench
 from tokattn.measure.distributed import MeshSettings
@@ -19,7 +19,7 @@ from tokattn.theory.config import ModelConfig
 def kernel_label(config: ModelConfig, context: int, chip: Chip) -> str:
     """The kernels that a prompt's layers will really run on, joined with "+"; `own` if none uses one."""
     try:
-        chosen = [variant.kernel(config, context, chip) for variant in cast(Pattern, config.attention)]
+        chosen = [variant.kernel(own, context, chip) for variant, own in config.mixers]
     except Unsupported:
         return config.kernel  # its row will say why
     return "+".join(dict.fromkeys(filter(None, chosen))) or "own"
@@ -50,9 +50,13 @@ class ModelPoint(Point):
         return cast(Pattern, self.config.attention)
 
     @property
-    def variant(self) -> Variant:
+    def layer(self) -> tuple[Variant, ModelConfig]:
         """The layer that "attention alone" means. Where layers differ, the one with the largest cache."""
-        return max(self.pattern, key=lambda variant: variant.cache_bytes(self.config, 2**40) or 0)
+        return max(self.config.mixers, key=lambda layer: layer[0].cache_bytes(layer[1], 2**40) or 0)
+
+    def core(self) -> Core | None:
+        variant, config = self.layer
+        return variant.core(config, self.batch, self.context)
 
     @property
     def cached(self) -> bool:

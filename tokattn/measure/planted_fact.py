@@ -51,6 +51,6 @@ def recall(
     cases = [prompt(tokenizer, random, context - ANSWER_TOKENS + 1, depth) for _ in range(trials)]
     hits = []
     for ids, code, _ in cases:
-        answer = generate(model, [ids], ANSWER_TOKENS)[0]
+        answer = generate(model, [ids], ANSWER_TOKENS, stop_tokens=[])[0]
         hits.append(tokenizer.decode(answer.tolist()).strip().startswith(code))
     return {"recall_share": float(np.mean(hits)), "trials": trials, "distance_tokens": cases[0][2]}

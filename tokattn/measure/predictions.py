@@ -10,7 +10,7 @@ def times(batch: int, each: int | None) -> int | None:
 
 
 def attention_columns(point: ModelPoint) -> Row:
-    config, context, variant = point.config, point.context, point.variant
+    (variant, config), context = point.layer, point.context
     return {
         "scores": Size("predicted", times(point.batch, variant.scores_bytes(config, context, point.chip))),
         "attention": Size("predicted", variant.attention_bytes(config, context, point.batch, point.chip)),

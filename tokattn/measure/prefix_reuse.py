@@ -48,7 +48,8 @@ def _prompts(
 
 def hit_kernel(point: ModelPoint, new_tokens: int) -> str | None:
     """For the tokens after a hit. No fused kernel takes them, so under `auto` it may not be the row's."""
-    if (workload := point.variant.workload(point.config, point.context)) is None:
+    variant, config = point.layer
+    if (workload := variant.workload(config, point.context)) is None:
         return None
     if new_tokens == 1:
         return kernels.DECODE_KERNEL

@@ -35,7 +35,7 @@ def _prompt_shapes(point: ModelPoint) -> list[jax.ShapeDtypeStruct]:
 
 def attention_alone(point: ModelPoint, device: Device) -> Program | None:
     """One layer's attention, from Q, K and V to its output. None if the variant does not say what that is."""
-    core = point.variant.core(point.config, point.batch, point.context)
+    core = point.core()
     return Program(device, core.function, *core.inputs) if core else None
 
 

@@ -17,8 +17,8 @@ from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.program import Program
 from tokattn.measure.quantities import Row, Size, Timing
 from tokattn.model.generation import History, require_finite
-from tokattn.model.loading import materialise, reconfigured
-from tokattn.model.transformer import Cache, Transformer, abstract_model, require_positions
+from tokattn.model.loading import materialise
+from tokattn.model.transformer import Cache, Transformer, abstract_model, reconfigured, require_positions
 
 Prefilled = tuple[Float[Array, "B V"], Cache | None]
 
@@ -56,7 +56,7 @@ class AttentionAlone:
         self.columns = {"attention": Size("compiled", self.program.added_bytes if self.program else None)}
 
     def inputs(self) -> Any:
-        core = self.point.variant.core(self.point.config, self.point.batch, self.point.context)
+        core = self.point.core()
         return core and random_inputs(self.point, core.inputs)
 
     def size(self) -> Row:

@@ -23,6 +23,7 @@ def estimate(
     context: int = 1024,
     batch: int = 1,
     dtype: str | None = None,
+    weight_format: str | None = None,
     cache_dtype: str | None = None,
     hardware: str | Mapping[str, Any] = "h100",
     attention: Any = "native",
@@ -33,9 +34,9 @@ def estimate(
 ) -> Estimate:
     """The costs of a preset, a `config.json`, a folder or a hub id.
 
-    `hardware` is a preset's name, or a dict with a preset's keys. `dtype` is bfloat16 unless the hardware
-    lacks it. `attention`, `window` and `kv_heads` ask what the model would cost if it were built with those.
-    Other keywords are settings of the variant.
+    `hardware` is a preset's name, or a dict with a preset's keys. Weights count as they are stored,
+    unless `weight_format` or `dtype` says otherwise. `attention`, `window` and `kv_heads` ask what the model
+    would cost if it were built with those. Other keywords are settings of the variant.
     """
     device = Hardware.of(hardware if isinstance(hardware, Mapping) else configs.read("hardware", hardware))
     own = find(source).config
@@ -50,7 +51,14 @@ def estimate(
         require_count(kv_heads=kv_heads)
         require_kv_heads_matter([config])
         config = Source(config).changed(kv_heads=int(kv_heads)).config
-    return estimate_config(config, device, context, batch)
+    return estimate_config(with_format(config, weight_format, dtype is not None), device, context, batch)
+
+
+def with_format(config: ModelConfig, weight_format: str | None, has_dtype: bool) -> ModelConfig:
+    """A dtype that was asked for alone is that of every weight."""
+    return config.changed(
+        weight_format="native" if weight_format is None and not has_dtype else weight_format
+    )
 
 
 def estimate_config(config: ModelConfig, hardware: Hardware, context: int, batch: int) -> Estimate:

@@ -1,9 +1,9 @@
 """Prefill and decoding. The whole decode loop runs on the device, and lengths are bucketed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ from tokattn.attention import mesh, pattern
 from tokattn.attention.positions import Span
 from tokattn.devices import platform
 from tokattn.devices.matmul import STREAMING_OPTIONS, streaming
-from tokattn.errors import UserError, require_count
+from tokattn.errors import UserError, first_line, require_count
+from tokattn.model import texts
 from tokattn.model.sampling import Sampler
-from tokattn.model.transformer import Cache, Transformer, checked_tokens, require_positions
+from tokattn.model.transformer import Cache, Transformer, checked_tokens, for_length, require_positions
 from tokattn.theory.chip import CPU
 from tokattn.theory.config import ModelConfig
 
@@ -173,22 +174,36 @@ def append(
     return _feed(model, padded, count, cache, fresh=not held.any())
 
 
+def _is_stop(config: ModelConfig, stop_tokens: Iterable[int] | int | None) -> Bool[np.ndarray, "V"]:
+    if stop_tokens is None:
+        return np.isin(np.arange(config.vocab_size), config.origin.stop_tokens)
+    ids = list(stop_tokens) if np.iterable(stop_tokens) else [stop_tokens]
+    try:
+        return np.isin(
+            np.arange(config.vocab_size), checked_tokens(config, np.ravel(ids), ndim=1) if ids else []
+        )
+    except ValueError as error:
+        raise UserError(f"stop_tokens must be token ids, such as [2]: {first_line(error)}") from error
+
+
 def generate(
     model: Transformer,
-    tokens: Prompts,
+    tokens: Prompts | str | Sequence[str],
     max_new_tokens: int = 64,
     cached: bool = True,
     *,
-    temperature: float = 0.0,
+    temperature: float | None = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int = 0,
-    stop_tokens: Sequence[int] = (),
+    stop_tokens: Iterable[int] | int | None = None,
     return_logits: bool = False,
     prefix_cache: Prefiller | None = None,
 ) -> Any:
     """The new tokens, [B, max_new_tokens]. A row that has stopped repeats its stop token.
 
+    Given a text, or a list of texts, it gives what follows each, up to any stop token. `stop_tokens` are by
+    default the checkpoint's own; with `[]`, it never stops early.
     With `return_logits`, also the logits that each was chosen from, [B, max_new_tokens, V]. Those after a
     row's stop token mean nothing. A `prefix_cache` keeps prompts' keys and values from one call to the next.
     """
@@ -198,17 +213,17 @@ def generate(
         pattern.require_fit_for("decoding without a cache", model.config.attention)
     require_count(max_new_tokens=max_new_tokens)
     sampler = Sampler.of(temperature, top_k, top_p, seed)
-    padded, count = pack(model, tokens)
+    tokenizer = texts.tokenizer_for(model.config, tokens)
+    prompts = texts.encoded(tokenizer, tokens) if tokenizer else cast(Prompts, tokens)
+    padded, count = pack(model, prompts)
     needed = int(count.max()) + max_new_tokens - 1  # the last token is chosen, but never run
     require_positions(model.config, needed)
-    is_stop = np.zeros(model.config.vocab_size, bool)
-    if np.size(stop_tokens):
-        is_stop[checked_tokens(model.config, np.ravel(stop_tokens), ndim=1)] = True
+    model, is_stop = for_length(model, needed), _is_stop(model.config, stop_tokens)
+    rows = [row[:length] for row, length in zip(padded, count, strict=True)]
 
     state: Cache | History
     if prefix_cache is not None:
-        prompts = [row[:length] for row, length in zip(padded, count, strict=True)]
-        logits, state = prefix_cache.prefill(model, prompts, bucket(needed))
+        logits, state = prefix_cache.prefill(model, rows, bucket(needed))
     elif cached:
         logits, state = _feed(
             model, padded, count, _init_cache(model, len(count), bucket(needed)), fresh=True
@@ -227,4 +242,8 @@ def generate(
     require_finite(model.config, np.asarray(run.finite))
     # Cut on the host: on the device, each new length would compile a program of its own.
     cut = functools.partial(jax.tree.map, lambda x: jax.device_put(np.asarray(x)[:, :max_new_tokens]))
-    return cut((run.tokens, run.logits) if return_logits else run.tokens)
+    new = cut(run.tokens)
+    if tokenizer:
+        new = texts.continuations(tokenizer, rows, np.asarray(new), is_stop)
+        new = new[0] if isinstance(tokens, str) else new
+    return (new, cut(run.logits)) if return_logits else new

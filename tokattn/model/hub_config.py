@@ -6,12 +6,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tokattn.errors import Unsupported, UserError, first_line, require_count
-from tokattn.model import hub_checks
-from tokattn.model.families import ALIASES, FAMILIES, WRAPPERS, runnable
-from tokattn.model.families.pieces import Fields, present
+from tokattn.errors import Unsupported, UserError, first_line
+from tokattn.families import FAMILIES, RESTATED, WRAPPERS
+from tokattn.families.family import Fields
+from tokattn.model import hub_checks, hub_formats
 from tokattn.model.without_torch import without_torch
 from tokattn.theory.config import ModelConfig
+
+CONFIG, GENERATION, QUANTIZATION = "config.json", "generation_config.json", "hf_quant_config.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -25,57 +27,78 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path, name: str) -> ModelConfig:
-    stated = read_json(path)
+    """A file of another name is not taken to be its folder's."""
+    beside = path.with_name(QUANTIZATION)
+    has_own_file = path.name == CONFIG and beside.exists()
+    return from_stated(read_json(path), name, str(path), read_json(beside) if has_own_file else None)
+
+
+def from_stated(stated: Fields, name: str, where: str, quantization: Fields | None = None) -> ModelConfig:
     try:
         with without_torch():
-            return _model(stated, name)
+            return _model(stated, name, quantization)
     except UserError as error:
-        raise type(error)(f"{path}: {error}") from error
+        raise type(error)(f"{where}: {error}") from error
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         # transformers checks few values, so one of the wrong kind fails wherever it is first used.
         problem = " ".join(str(error).split())
-        raise UserError(f"{path} is not a valid {stated['model_type']} config: {problem}") from error
+        raise UserError(f"{where} is not a valid {stated['model_type']} config: {problem}") from error
 
 
-def _model(stated: Fields, name: str) -> ModelConfig:
-    family = stated.get("model_type")
-    _require_known(family, *WRAPPERS, *ALIASES)
-    nested = stated.get("text_config") if family in WRAPPERS else None
-    hub_checks.require_plain_decoder(nested or stated, stated.get("architectures"))
+def stop_tokens(folder: Path) -> tuple[int, ...]:
+    """As transformers takes them: from the settings for generating, or else from the config."""
+    path = folder / (GENERATION if (folder / GENERATION).exists() else CONFIG)
+    stated, config = read_json(path), read_json(folder / CONFIG)
+    places = (stated, config, config.get("text_config") or {})
+    found: Any = next((one["eos_token_id"] for one in places if one.get("eos_token_id") is not None), [])
+    ids = found if isinstance(found, list) else [found]
+    if not all(type(one) is int for one in ids):
+        raise UserError(f"{path}: eos_token_id={found!r} must be a token id, or a list of them")
+    return tuple(ids)
+
+
+def _model(stated: Fields, name: str, quantization: Fields | None) -> ModelConfig:
+    _require_known(outer := stated.get("model_type"), *WRAPPERS, *RESTATED)
+    stated = RESTATED.get(str(outer), dict)(stated)
+    is_wrapped = (outer := stated["model_type"]) in WRAPPERS
+    nested = stated.get("text_config") if is_wrapped else None
+    own = nested or stated
+    hub_checks.require_plain_decoder(own, stated.get("architectures"))
     whole = _with_defaults(stated)
-    text = whole.text_config if family in WRAPPERS else whole
-    _require_known(text_family := type(text).model_type)
+    text = whole.text_config if is_wrapped else whole
+    _require_known(inner := type(text).model_type)
+    family = FAMILIES[inner]
+    hub_checks.require_layers_read(own, family)
+    first = text.per_layer_config[0] if family.layer_keys else text
     # An inner config may be saved with only what differs from its family's defaults. An outer one never is.
     if not nested:
-        hub_checks.require_sizes(text, stated)
-    require_count(num_attention_heads=text.num_attention_heads)
-    fields = FAMILIES[text_family](text)
+        hub_checks.require_sizes(first, stated)
+    hub_checks.require_counts(first)
     # transformers ties a mistral3 that does not say, but Mistral Small 3 does not say and is not tied.
-    ties = text if family == "mistral3" and "tie_word_embeddings" not in stated else whole
-    quantization = stated.get("quantization_config") or (nested or {}).get("quantization_config")
-    fields["unimplemented"] = (
-        *present(**{f"model_type={family}": family not in runnable.FAMILIES}),
-        *fields.get("unimplemented", ()),
-        *present(quantization_config=quantization),
-    )
-    config = ModelConfig.of(
-        name=name,
-        vocab_size=text.vocab_size,
-        d_model=text.hidden_size,
-        layers=text.num_hidden_layers,
-        heads=text.num_attention_heads,
-        max_context=getattr(text, "max_position_embeddings", None),
-        tied_embeddings=bool(ties.tie_word_embeddings),
-        quantization=str(quantization.get("quant_method", "method not stated")) if quantization else None,
-        notes=tuple(hub_checks.notes(stated, hub_checks.defaulted(text, nested or stated))),
-        **fields,
-    )
-    hub_checks.require_all_read(text, nested or stated, config)
+    is_text_that_ties = outer == "llama4" or (outer == "mistral3" and "tie_word_embeddings" not in stated)
+    ties = text if is_text_that_ties or not hasattr(whole, "tie_word_embeddings") else whole
+    declared = hub_formats.declared(stated, quantization)
+    fields = {
+        "name": name,
+        "family": inner,
+        "vocab_size": text.vocab_size,
+        "d_model": text.hidden_size,
+        "layers": text.num_hidden_layers,
+        "heads": first.num_attention_heads,
+        "max_context": getattr(text, "max_position_embeddings", None),
+        "tied_embeddings": bool(ties.tie_word_embeddings),
+        "quantization": declared and hub_formats.quantization(declared, family, text.num_hidden_layers),
+        "notes": tuple(hub_checks.notes(stated, hub_checks.defaulted(first, own))),
+    } | family.read(text)
+    if not (family.runs and inner in (outer, f"{outer}_text")):
+        fields["unimplemented"] = (f"model_type={outer}",)
+    config = ModelConfig.of(**fields)
+    hub_checks.require_all_read(first, own, config)
     return config
 
 
 def _require_known(family: Any, *others: str) -> None:
-    if family not in (known := sorted([*FAMILIES, *others])):
+    if family not in (known := sorted({*FAMILIES, *others})):
         listed = ", ".join(name for name in known if not name.endswith("_text"))
         raise Unsupported(f"tokattn has no formulas for model_type {family!r}: it reads {listed}")
 
@@ -85,8 +108,7 @@ def _with_defaults(stated: Fields) -> Any:
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig
 
-    family = ALIASES.get(stated["model_type"], stated["model_type"])
     try:
-        return AutoConfig.for_model(**copy.deepcopy(stated) | {"model_type": family})  # it edits inner dicts
+        return AutoConfig.for_model(**copy.deepcopy(stated))  # it edits inner dicts
     except StrictDataclassError as error:
         raise ValueError(error) from error

@@ -7,22 +7,22 @@ import jax
 from flax import nnx
 
 from tokattn.attention import mesh
-from tokattn.errors import require_count
+from tokattn.errors import require_seed
 from tokattn.model import inspection, trained_config
 from tokattn.model.hub_weights import load_weights
 from tokattn.model.sharding import place_weights
 from tokattn.model.source import Source, find
-from tokattn.model.transformer import Transformer, abstract_model, require_runnable
-from tokattn.theory.config import SETTINGS, ModelConfig
+from tokattn.model.transformer import Transformer, require_runnable
+from tokattn.theory.config import SETTINGS
 
 
 def load(source: str | Path, *, seed: int = 0, **settings: Any) -> Transformer:
     """A preset or a `config.json` with random weights, or a hub id, folder or training run with its own.
 
-    Settings are `dtype`, `cache_dtype`, `kernel`, `attention` and that variant's own; without trained
-    weights, any of `ModelConfig`'s fields.
+    Settings are `dtype`, `cache_dtype`, `kernel`, `tokenizer`, `attention` and that variant's own; without
+    trained weights, any of `ModelConfig`'s fields.
     """
-    require_count(0, seed=seed)
+    require_seed(seed)
     of_variant = {key: settings.pop(key) for key in list(settings) if key not in SETTINGS}
     found = find(source, **settings).with_variant_settings(of_variant)
     inspection.require_cache_dtype_matters(found.config)
@@ -43,8 +43,3 @@ def materialise(source: Source, seed: int = 0) -> Transformer:
 
         return place_weights(load_model(source.config, source.weight_files()[0]))
     return load_weights(source.config, source.weight_files())
-
-
-def reconfigured(model: Transformer, config: ModelConfig) -> Transformer:
-    """The same weight buffers under another kernel, mask or cache dtype."""
-    return jax.tree.unflatten(jax.tree.structure(abstract_model(config)), jax.tree.leaves(model))

@@ -3,7 +3,6 @@
 from typing import Any, TypeVar
 
 import jax
-from jaxtyping import Array
 
 from tokattn.attention import mesh
 from tokattn.attention.cache import TokenStore
@@ -12,16 +11,14 @@ from tokattn.attention.eviction import Budgeted
 Tree = TypeVar("Tree")
 
 
-def place_weight(path: jax.tree_util.KeyPath, weight: Array) -> Array:
+def place_weight(path: jax.tree_util.KeyPath, weight: Any) -> Any:
     """Matrices that leave a layer split by input and the others by output, so a pair needs one sum."""
     name = jax.tree_util.keystr(path, simple=True, separator=".")
-    if weight.ndim < 2:
+    experts = [None] * (".experts." in name)  # every device has its part of each
+    if weight.ndim - len(experts) < 2:
         return mesh.split(weight)
-    return (
-        mesh.split(weight, None, "tensor")
-        if ".out." in name or ".down." in name
-        else mesh.split(weight, "tensor")
-    )
+    inputs = [None] * (".out." in name or ".down." in name)
+    return mesh.split(weight, *experts, *inputs, "tensor")
 
 
 def place_weights(weights: Tree) -> Tree:

@@ -15,13 +15,24 @@ from tokattn import configs
 from tokattn.attention import kernels, pattern
 from tokattn.attention.softmax_variant import Softmax
 from tokattn.attention.variants.full import full
-from tokattn.errors import Unreachable, UserError, first_line, require_count
+from tokattn.attention.variants.latent import Latent
+from tokattn.errors import Unreachable, Unsupported, UserError, first_line, require_count
+from tokattn.families.pieces import repeating
 from tokattn.model import trained_config
-from tokattn.model.hub_config import read_config, read_json
-from tokattn.theory.config import SETTINGS, Llama3Scaling, ModelConfig
+from tokattn.model.hub_config import (
+    CONFIG,
+    GENERATION,
+    QUANTIZATION,
+    from_stated,
+    read_config,
+    read_json,
+    stop_tokens,
+)
+from tokattn.theory.config import SETTINGS, ModelConfig
+from tokattn.theory.rope import Llama3Scaling
 
 # What may change under trained weights: none of these alters what a weight means.
-RUNTIME_SETTINGS = ("name", "dtype", "cache_dtype", "kernel", "attention")
+RUNTIME_SETTINGS = ("name", "dtype", "cache_dtype", "kernel", "attention", "tokenizer")
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -31,14 +42,18 @@ class Source:
     location: str | None = None  # the hub id or folder of the weights; None for random ones
 
     def changed(self, **settings: Any) -> "Source":
+        require_settings(settings)
         if self.location and (fixed := [key for key in settings if key not in RUNTIME_SETTINGS]):
-            require_settings(settings)
             raise UserError(
                 f"{fixed[0]} is fixed by the weights of {self.config.name}: use a preset, or name its "
                 "config.json for the same shape with random weights"
             )
         old = self.config
-        config = build_config(old.settings | settings)
+        for key in settings:
+            old.require_uniform(key)
+        config = _checked(old.settings | settings)
+        if self.location:
+            config = _within_own_layers(config, old)
         if self.location and not _same_weights(config, old):
             label = pattern.label(cast(pattern.Pattern, config.attention))
             raise UserError(f"attention {label} needs other weights than {old.name} has: use a preset")
@@ -52,6 +67,8 @@ class Source:
 
     def downloaded(self) -> "Source":
         """The same, with its weights in a folder on this machine."""
+        if self.location:
+            _require_readable(self.config)
         if self.location is None or Path(self.location).is_dir():
             return self
         return Source(self.config, str(download(self.location, "model*.safetensors", WEIGHTS_INDEX)))
@@ -64,7 +81,8 @@ class Source:
                 raise UserError(f"{trained} holds no finished checkpoint yet: resume its training")
             return [step]
         index = Path(location, WEIGHTS_INDEX)
-        names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else [WEIGHTS]
+        is_sharded = index.exists() and not Path(location, WEIGHTS).exists()  # an index may be left over
+        names = sorted(set(read_json(index).get("weight_map", {}).values())) if is_sharded else [WEIGHTS]
         files = [Path(location, name) for name in names]
         for path in files:
             if not path.is_file():
@@ -81,6 +99,30 @@ class Source:
         return files
 
 
+def _require_readable(config: ModelConfig) -> None:
+    if (stored := config.caveats.quantization) and stored.method != "mxfp4":
+        raise Unsupported(
+            f"{config.name} is quantised ({stored.method}), which the engine does not read: use unquantised "
+            "weights, or name its config.json for random ones. +experiment=estimate costs it as it is"
+        )
+
+
+def _within_own_layers(config: ModelConfig, old: ModelConfig) -> ModelConfig:
+    """A mask or another part goes into a checkpoint's latent layers, and passes over its recurrent ones."""
+
+    def fitted(new: Any, own: Any) -> Any:
+        if type(new) is not Softmax or not own.is_built_in:
+            return new
+        if isinstance(own, Softmax):
+            return dataclasses.replace(own, parts=new.parts) if type(own) is Latent else new
+        return own if own.weights_prefix != new.weights_prefix and has_softmax else new
+
+    has_softmax = any(isinstance(own, Softmax) for own in old.attention)
+    asked = [spec.mixer for spec in config.layer_specs]
+    layers = list(map(fitted, asked, (spec.mixer for spec in old.layer_specs)))
+    return config if layers == asked else config.changed(attention=repeating(layers))
+
+
 def _same_weights(config: ModelConfig, other: ModelConfig) -> bool:
     """Whether the layers' parameters have the same names and shapes."""
 
@@ -88,17 +130,17 @@ def _same_weights(config: ModelConfig, other: ModelConfig) -> bool:
         layer = jax.eval_shape(lambda: variant.build(config, nnx.Rngs(0)))
         return [(jax.tree_util.keystr(path), leaf.shape) for path, leaf in jax.tree.leaves_with_path(layer)]
 
-    def fits(new: Any, old: Any) -> bool:
+    def fits(new: Any, old: Any, own: ModelConfig) -> bool:
         if new == old or isinstance(old, trained_config.Absent):  # whose shapes loading checks
             return True
         if all(
             type(one) is Softmax and not any(part.has("params") for part in one.parts) for one in (new, old)
         ):
             return True  # known without running a user's code
-        return shapes(new, config) == shapes(old, other)
+        return shapes(new, own) == shapes(old, own)
 
-    pairs = {(new.mixer, old.mixer) for new, old in zip(config.layer_specs, other.layer_specs, strict=True)}
-    return all(fits(new, old) for new, old in pairs)
+    pairs = zip(config.layer_specs, other.layer_specs, strict=True)
+    return all(fits(*kind) for kind in {(new.mixer, old.mixer, new.config) for new, old in pairs})
 
 
 def require_settings(settings: Mapping[str, Any], known: Sequence[str] = SETTINGS) -> None:
@@ -109,8 +151,21 @@ def require_settings(settings: Mapping[str, Any], known: Sequence[str] = SETTING
 
 
 def build_config(settings: Mapping[str, Any]) -> ModelConfig:
-    """A config from a preset's settings. Head size and KV heads follow from `heads` unless given."""
+    """A config from a preset's settings. Under `config` it may have those of a `config.json`."""
+    if "config" in settings:
+        own = dict(settings)
+        name = own.pop("name", "custom")
+        if not isinstance(stated := own.pop("config"), Mapping):
+            raise UserError(
+                "a model's config must hold the settings of a config.json: name a file with source"
+            )
+        return Source(from_stated(dict(stated), name, f"model {name}")).changed(**own).config
     require_settings(settings)
+    return _checked(settings)
+
+
+def _checked(settings: Mapping[str, Any]) -> ModelConfig:
+    """Head size and KV heads follow from `heads` unless given."""
     fields = {"name": "custom", **settings}
     require_count(
         **{size: fields.get(size) for size in ("d_model", "heads", "layers", "vocab_size", "mlp_dim")}
@@ -133,6 +188,8 @@ def build_config(settings: Mapping[str, Any]) -> ModelConfig:
     for flag in ("tied_embeddings", "qkv_bias", "out_bias", "mlp_bias", "qk_norm"):
         if fields.get(flag, False) not in (True, False):
             raise UserError(f"{flag}={fields[flag]!r} must be true or false")
+    if fields.get("tokenizer") is not None:
+        fields["tokenizer"] = str(fields["tokenizer"])
     fields["attention"] = pattern.resolve(fields.get("attention") or full) or (full,)
     config = ModelConfig.of(**fields)
     kernels.require_known(config.kernel)
@@ -147,16 +204,21 @@ def find(source: str | Path, **settings: Any) -> Source:
         return Source(build_config(configs.read("model", str(source)) | settings))
     path = Path(source).expanduser()
     if path.is_file():
-        name = path.resolve().parent.name if path.name == "config.json" else path.stem
+        name = path.resolve().parent.name if path.name == CONFIG else path.stem
         return Source(read_config(path, name)).changed(**settings)
     if trained := trained_config.folder_of(path):
-        return Source(build_config(trained_config.read(trained)), str(trained.resolve())).changed(**settings)
+        location = str(trained.resolve())
+        config = build_config(
+            trained_config.read(trained) | {"tokenizer": trained_config.tokenizer_of(location)}
+        )
+        return Source(config, location).changed(**settings)
     if path.is_dir():
         location, name = str(path.resolve()), path.resolve().name
     else:
         location = name = str(source)
-        path = download(name, "config.json")
-    return Source(read_config(path / "config.json", name), location).changed(**settings)
+        path = download(name, CONFIG, GENERATION, QUANTIZATION)
+    config = read_config(path / CONFIG, name).changed(tokenizer=location, stop_tokens=stop_tokens(path))
+    return Source(config, location).changed(**settings)
 
 
 def presets() -> list[str]:

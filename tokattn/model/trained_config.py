@@ -7,9 +7,10 @@ from typing import Any, cast
 
 from tokattn.attention import pattern
 from tokattn.attention.variant import Variant
-from tokattn.errors import UserError
+from tokattn.errors import Unsupported, UserError
 from tokattn.model.hub_config import read_json
-from tokattn.theory.config import ModelConfig
+from tokattn.theory.config import Details, Extras, ModelConfig
+from tokattn.theory.rope import Llama3Scaling
 from tokattn.tokens.tokenizer import FILE, HuggingFace, Tokenizer, built_in
 
 FORMAT_VERSION = 1
@@ -38,6 +39,18 @@ class Absent(Variant):
 def folder_of(path: Path) -> Path | None:
     """The checkpoints' folder, given it or the run's folder that holds it."""
     return next((folder for folder in (path, path / "checkpoints") if (folder / NAME).is_file()), None)
+
+
+def require_storable(config: ModelConfig) -> None:
+    """What this file has no field for would be lost, and the weights misread."""
+    plain = vars(Extras()) | vars(Details())
+    lost = [name for name, value in plain.items() if config.settings[name] != value]
+    if not isinstance(config.rope_scaling, Llama3Scaling | None):
+        lost.append("its RoPE scaling")
+    if lost:
+        raise Unsupported(
+            f"{config.name} can be run but not trained here, since it has {lost[0]}: use a preset"
+        )
 
 
 def write(folder: Path, config: ModelConfig, tokenizer: Tokenizer | None) -> None:

@@ -1,7 +1,6 @@
 """The decoder-only Transformer that serves presets, checkpoints and training."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -15,20 +14,16 @@ from tokattn.attention import mesh
 from tokattn.attention.dense import Dense
 from tokattn.attention.positions import Span, sinusoidal
 from tokattn.attention.variant import Variant
-from tokattn.devices.matmul import look_up, project, relu
+from tokattn.devices.matmul import look_up, project
 from tokattn.errors import Unsupported, UserError, require_count
+from tokattn.model.experts import Mixture, NormedMixture
 from tokattn.model.inspection import pinned
+from tokattn.model.layer_inputs import LayerInput, LayerInputs
+from tokattn.model.mlp import Mlp, make_norm
 from tokattn.model.sharding import place_cache
-from tokattn.theory import layers
 from tokattn.theory.config import ModelConfig
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "swiglu": jax.nn.silu,
-    "geglu": jax.nn.gelu,
-    "gelu": jax.nn.gelu,
-    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
-    "relu": relu,
-}
+from tokattn.theory.layers import LayerSpec
+from tokattn.theory.rope import LongRope
 
 
 @jax.tree_util.register_dataclass
@@ -44,51 +39,44 @@ class Cache:
         return sum(leaf.on_device_size_in_bytes() for leaf in jax.tree.leaves(self.layers))
 
 
-def make_norm(spec: layers.Norm, dtype: str, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
-    norm = nnx.RMSNorm if spec.kind == "rms" else nnx.LayerNorm
-    return norm(spec.width, epsilon=spec.eps, param_dtype=dtype, use_fast_variance=False, rngs=rngs)
-
-
 def finished(span: Span, results: PyTree) -> PyTree:
     """Ends half a layer. XLA would rather add up the residual afresh, and so hold every layer's output."""
     return jax.lax.optimization_barrier(results) if span.width > 1 else results
 
 
-class Mlp(nnx.Module):
-    def __init__(self, spec: layers.Mlp, dtype: str, rngs: nnx.Rngs) -> None:
-        self.kind = spec.kind
-        dense = functools.partial(Dense, bias=spec.bias, dtype=dtype, rngs=rngs)
-        self.up = dense(spec.width, spec.inputs * spec.hidden)  # a gate's rows come first
-        self.down = dense(spec.hidden, spec.width)
-
-    def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
-        activation, hidden = ACTIVATIONS[self.kind], self.up(x)
-        if self.kind not in layers.GATED_MLPS:
-            return self.down(activation(hidden))
-        gate, hidden = jnp.split(hidden, 2, axis=-1)
-        return self.down(activation(gate) * hidden)
-
-
 class Block(nnx.Module):
-    def __init__(self, spec: layers.LayerSpec, rngs: nnx.Rngs) -> None:
-        variant, dtype = cast(Variant, spec.mixer), spec.config.dtype
-        self.attention_norm = make_norm(spec.norm, dtype, rngs)
-        self.attention = variant.build(spec.config, rngs)
-        self.mlp_norm = make_norm(spec.norm, dtype, rngs)
-        self.mlp = Mlp(spec.feed_forward.shared, dtype, rngs)
+    def __init__(self, spec: LayerSpec, rngs: nnx.Rngs) -> None:
+        variant, config, experts = cast(Variant, spec.mixer), spec.config, spec.feed_forward.experts
+        has_own_norms, is_sandwich = experts and experts.normed_apart, spec.norm_count == 4
+        self.attention_norm = make_norm(config, rngs)
+        self.attention = variant.build(config, rngs)
+        self.mlp_norm = nnx.identity if has_own_norms else make_norm(config, rngs)
+        mixture = NormedMixture if has_own_norms else Mixture
+        self.mlp = (
+            mixture(spec.feed_forward, config, rngs)
+            if experts
+            else Mlp(spec.feed_forward.shared, config, rngs)
+        )
+        self.after_attention = make_norm(config, rngs) if is_sandwich else nnx.identity
+        self.after_mlp = make_norm(config, rngs) if is_sandwich else nnx.identity
+        self.layer_input = LayerInput(config, rngs) if config.details.layer_input_dim else None
+        self.output_scale = nnx.Variable(jnp.ones(1, config.dtype)) if config.details.scaled_layers else None
         self.layer_trace = variant.layer_trace  # so that a user's layer is compiled anew once it has changed
 
     @jax.jit  # layers of one kind are traced once, however many there are
     def __call__(
-        self, x: Float[Array, "B T D"], span: Span, cache: PyTree | None
+        self, x: Float[Array, "B T D"], span: Span, cache: PyTree | None, own_input: Array | None = None
     ) -> tuple[Float[Array, "B T D"], PyTree | None]:
         if self.layer_trace:
             self.layer_trace.require_unchanged()
         with jax.named_scope("attention"):
             mixed, cache = self.attention(self.attention_norm(x), span, cache)
-        x, cache = finished(span, (x + mixed, cache))
+        x, cache = finished(span, (x + self.after_attention(mixed), cache))
         with jax.named_scope("mlp"):
-            return finished(span, x + self.mlp(self.mlp_norm(x))), cache
+            x += self.after_mlp(self.mlp(self.mlp_norm(x)))
+            if self.layer_input and own_input is not None:
+                x += self.layer_input(x, own_input)
+            return finished(span, x if self.output_scale is None else x * self.output_scale[...]), cache
 
 
 class Transformer(nnx.Module):
@@ -99,8 +87,9 @@ class Transformer(nnx.Module):
         self.embedding = table(config.vocab_size).weight
         self.position_table = table(config.position_limit).weight if config.position_limit else None
         self.blocks = nnx.List(Block(spec, rngs) for spec in config.layer_specs)
-        self.final_norm = make_norm(config.norm_spec, config.dtype, rngs)
+        self.final_norm = make_norm(config, rngs)
         self.head = None if config.tied_embeddings else table(config.vocab_size).weight
+        self.layer_inputs = LayerInputs(config, rngs) if config.details.layer_input_dim else None
 
     def __call__(self, tokens: Int[ArrayLike, "B T"]) -> Float[Array, "B T V"]:
         """Float32 logits at every position."""
@@ -123,6 +112,8 @@ class Transformer(nnx.Module):
 
     def embed(self, tokens: Int[Array, "B T"], positions: Int[Array, "#B T"]) -> Float[Array, "B T D"]:
         x = look_up(self.embedding[...], tokens)
+        if self.config.details.scaled_embedding:
+            x *= self.config.d_model**0.5
         if self.position_table is not None:
             return x + look_up(self.position_table[...], positions)
         if self.config.position == "sinusoidal":
@@ -136,15 +127,37 @@ class Transformer(nnx.Module):
         """The last layer's output. It checks nothing: callers check lengths and ids on the host."""
         with jax.named_scope("embed"):
             x = self.embed(tokens, span.positions)
+            own_inputs = self.layer_inputs(tokens, x) if self.layer_inputs else [None] * len(self.blocks)
+        blocks = for_length(self, cache.capacity if cache else span.width).blocks
         caches = []
-        for index, block in enumerate(self.blocks):
-            x, layer = block(mesh.split(x, "data", "sequence"), span, cache.layers[index] if cache else None)
-            caches.append(layer)
+        lent: dict[int, PyTree] = {}
+        for index, (block, spec) in enumerate(zip(blocks, self.config.layer_specs, strict=True)):
+            details, held = spec.config.details, cache.layers[index] if cache else None
+            if details.kv_from is not None:
+                held = lent[details.kv_from]
+            x, held = block(mesh.split(x, "data", "sequence"), span, held, own_inputs[index])
+            if details.lends_kv:
+                held, lent[index] = held
+            caches.append(held)
         return x, cache and Cache(place_cache(tuple(caches)), mesh.split(span.stop), cache.capacity)
 
     def logits(self, x: Float[Array, "*B D"]) -> Float[Array, "*B V"]:
         with jax.named_scope("head"):
-            return project(self.final_norm(x), (self.embedding if self.head is None else self.head)[...])
+            logits = project(self.final_norm(x), (self.embedding if self.head is None else self.head)[...])
+            cap = self.config.details.logit_cap
+            return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def reconfigured(model: Transformer, config: ModelConfig) -> Transformer:
+    """The same weight buffers under another kernel, mask or cache dtype."""
+    return jax.tree.unflatten(jax.tree.structure(abstract_model(config)), jax.tree.leaves(model))
+
+
+def for_length(model: Transformer, tokens: int) -> Transformer:
+    """Under LongRoPE, the model for a text that will be this long. Any other is the same at every length."""
+    if not isinstance(scaling := model.config.rope_scaling, LongRope):
+        return model
+    return reconfigured(model, model.config.changed(rope_scaling=scaling.for_length(tokens)))
 
 
 def abstract_model(config: ModelConfig) -> Transformer:
@@ -164,6 +177,14 @@ def require_runnable(config: ModelConfig) -> None:
             f"{config.name} uses {', '.join(config.unimplemented)}, which the engine does not implement; "
             "+experiment=estimate can still cost it"
         )
+    for spec in config.layer_specs:
+        if (lender := spec.config.details.kv_from) is not None:
+            variant = cast(Variant, spec.mixer)
+            if not variant.can_share_cache or variant != config.layer_specs[lender].mixer:
+                raise Unsupported(
+                    f"{config.name}'s last layers read earlier layers' caches, which attention "
+                    f"{variant.name} cannot do here: give both the same mask, score function or storage"
+                )
 
 
 def require_positions(config: ModelConfig, length: int) -> None:

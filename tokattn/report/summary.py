@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # The axes of a sweep. Where one follows from others, a label leaves out the later.
 LABEL_ORDER = (
     *("attention", "context", "kernel", "seed", "d_model", "kv_heads", "position", "dtype", "window"),
-    *("decoding", "cache_dtype", "batch"),
+    *("decoding", "weight_format", "cache_dtype", "batch"),
 )
 # How far from a line a size may lie, as a share of its rise. Resident memory is less exact than the rest.
 LINE_WITHIN, MEASURED_LINE_WITHIN = 0.01, 0.05
@@ -33,7 +33,7 @@ ON_EACH_DEVICE = {
 
 def series(table: "pd.DataFrame", *besides: str) -> figures.Series:
     """One series for each combination of the axes other than these."""
-    return figures.series(table, [axis for axis in LABEL_ORDER if axis not in besides])
+    return figures.series(table, [axis for axis in LABEL_ORDER if axis in table and axis not in besides])
 
 
 def named(label: str, sentence: str) -> str:
@@ -102,7 +102,7 @@ def ratio(column: str, row: Mapping[str, Any], base: Mapping[str, Any]) -> Inter
 def partners(table: "pd.DataFrame", row: Mapping[str, Any], *besides: str) -> "pd.DataFrame":
     """The rows that differ from one only in these axes. An axis that does not apply matches any value."""
     for axis in LABEL_ORDER:
-        if axis not in besides and not is_missing(row[axis]):
+        if axis not in besides and not is_missing(row.get(axis)):
             table = table[(table[axis] == row[axis]) | table[axis].isna()]
     return table
 

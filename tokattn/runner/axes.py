@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from tokattn.attention import kernels, pattern
 from tokattn.attention.pattern import Pattern
-from tokattn.errors import UserError, require_choice, require_count
+from tokattn.errors import UserError, require_choice, require_count, require_seed
 from tokattn.measure.model_point import ModelPoint, kernel_label
 from tokattn.measure.quantities import Row
 from tokattn.model import source as sources
@@ -68,11 +68,11 @@ def is_set(request: Request, axis: str) -> bool:
     return bool(request.set_by_user(axis, f"sweep.{axis}", f"model.{axis}"))
 
 
-def values_of(request: Request, base: Source) -> dict[str, list[Any]]:
+def values_of(request: Request, base: Source, axes: Sequence[str] = AXES) -> dict[str, list[Any]]:
     """Each axis's values. None stands for the model's own, or for whatever suits the device."""
     settings = request.settings
-    if unknown := settings.sweep.keys() - set(AXES):
-        raise UserError(f"sweep.{min(unknown)} is not an axis: choose from {', '.join(AXES)}")
+    if unknown := settings.sweep.keys() - set(axes):
+        raise UserError(f"sweep.{min(unknown)} is not an axis: choose from {', '.join(axes)}")
 
     def values(axis: str) -> list[Any]:
         listed = settings.sweep.get(axis)
@@ -85,7 +85,7 @@ def values_of(request: Request, base: Source) -> dict[str, list[Any]]:
             raise UserError(f"sweep.{axis}={listed} must be a flat list with at least one value")
         return list(dict.fromkeys(items))
 
-    return {axis: values(axis) for axis in AXES}
+    return {axis: values(axis) for axis in axes}
 
 
 def _label(request: Request, name: Any) -> str:
@@ -149,7 +149,7 @@ def make_point(source: Source, values: Mapping[str, Any], chip: Chip) -> ModelPo
 
 def _require_valid(values: Row) -> None:
     require_count(context=values["context"], batch=values["batch"])
-    require_count(0, seed=values["seed"])
+    require_seed(values["seed"])
     require_choice("decoding", values["decoding"], ("cached", "naive"))
     if values["context"] * values["batch"] > 64 * MAX_CONTEXT or values["context"] > MAX_CONTEXT:
         raise UserError(f"context may be at most {MAX_CONTEXT:,}, and context × batch {64 * MAX_CONTEXT:,}")

@@ -40,11 +40,11 @@ def _kernel_conforms(trial: KernelTrial, hardware: Hardware | None) -> None:
 
 
 def _fused_trials(point: ModelPoint, trains: bool) -> Iterator[KernelTrial]:
-    for variant in point.pattern:
+    for variant, own in point.config.mixers:
         with contextlib.suppress(Unsupported):  # its row will say why
-            name = variant.kernel(point.config, point.context, point.chip)
+            name = variant.kernel(own, point.context, point.chip)
             if name and kernels.get(name).preferred_on:
-                config = point.config.changed(kernel=name, attention=(variant,), cache_dtype=None)
+                config = own.changed(kernel=name, attention=(variant,), cache_dtype=None)
                 yield KernelTrial(config, trains or point.training)
 
 

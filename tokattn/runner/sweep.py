@@ -1,6 +1,7 @@
 """An experiment that measures a model on a device: its settings, its points and its executor."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,8 +80,10 @@ def default_contexts(config: ModelConfig, device: Device, most_flops: float | No
 
 
 def _shape(config: ModelConfig) -> Row:
-    shape = {key: value for key, value in config.settings.items() if key not in RUNTIME_SETTINGS}
-    return {key: vars(value) if dataclasses.is_dataclass(value) else value for key, value in shape.items()}
+    shape = {key: value for key, value in config.description.items() if key not in RUNTIME_SETTINGS}
+    if quantization := config.caveats.quantization:
+        shape["quantization"] = quantization.method
+    return json.loads(json.dumps(shape, default=vars))
 
 
 def plan(

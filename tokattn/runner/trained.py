@@ -58,6 +58,7 @@ def _fitted(request: Request, point: ModelPoint, course: Course) -> ModelPoint:
 def plan(request: Request, device: Device, timed: bool = False) -> Plan:
     """A sweep whose points each have a `Course` for their inputs."""
     base = axes.base_model(request.settings.model)
+    trained_config.require_storable(base.config)
     course = _course(request.settings, base.location)
     planned = sweep.plan(request, device, base, timed=timed)
     points = [_fitted(request, point, course) for point in planned.points]

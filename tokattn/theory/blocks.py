@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from tokattn.theory.config import ITEM_BYTES, ModelConfig
+from tokattn.theory.layers import Matrices, Matrix, total_size
 
 SCORE_BYTES = 4  # softmax runs in float32 whatever the model's dtype
 SCALE_BYTES = 4  # an int8 vector's float32 scale, or an int4 group's 16-bit step and lowest value
@@ -24,20 +25,29 @@ def vector_bytes(size: int, dtype: str) -> int:
     return narrow[dtype] if dtype in narrow else size * ITEM_BYTES[dtype]
 
 
-def projection_weights(config: ModelConfig) -> int:
-    """Entries of the Q, K, V and output matrices."""
-    return config.d_model * (config.qkv_dim + config.heads * config.head_dim)
+def projections(config: ModelConfig) -> Matrices:
+    """The standard layer's matrices."""
+    width, heads, details = config.d_model, config.heads, config.details
+    found = {"q": Matrix(heads * config.head_dim, width)}
+    if details.kv_from is None:
+        found["k"] = Matrix(config.kv_heads * config.head_dim, width)
+        if not details.keys_as_values:
+            found["v"] = Matrix(config.kv_heads * config.value_dim, width)
+    if details.gate_dim:
+        found["gate"] = Matrix(heads * details.gate_dim, width)
+    return found | {"out": Matrix(width, heads * config.value_dim)}
 
 
 def projection_params(config: ModelConfig) -> int:
+    matrices = projections(config)
     vectors = (
-        config.qkv_bias * config.qkv_dim
+        config.qkv_bias * sum(matrix.rows for name, matrix in matrices.items() if name != "out")
         + config.out_bias * config.d_model
-        + config.qk_norm * 2 * config.head_dim
+        + config.qk_norm * (1 + ("k" in matrices)) * config.head_dim
         + config.extras.wide_qk_norm * (config.heads + config.kv_heads) * config.head_dim
         + config.extras.sink_logits * config.heads
     )
-    return projection_weights(config) + vectors
+    return total_size(matrices) + vectors
 
 
 def causal_pairs(start: int, stop: int, reach: int | None = None) -> int:

@@ -7,27 +7,35 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tokattn.errors import UserError, require_choice, require_count
-from tokattn.theory.layers import MLPS, NORMS, Experts, FeedForward, LayerSpec, MixerCosts, Mlp, Norm
+from tokattn.theory.formats import WEIGHT_FORMATS, Quantization
+from tokattn.theory.layers import (
+    MLPS,
+    NORMS,
+    Experts,
+    FeedForward,
+    LayerSpec,
+    Matrices,
+    Matrix,
+    MixerCosts,
+    Mlp,
+    Norm,
+)
+from tokattn.theory.rope import RopeScaling
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 CACHE_DTYPES = (*ITEM_BYTES, "int8", "fp8", "int4")
 POSITIONS = ("rope", "sinusoidal", "learned", "alibi", "none")
 
 
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context: int
+Changes = tuple[tuple[str, Any], ...]  # settings, with their values
 
 
 @dataclass(frozen=True, kw_only=True)
 class Extras:
-    """Parts of published models that the formulas count, and that the engine does not have."""
+    """Parts that several published families have, and that a plain Transformer lacks."""
 
     experts: Experts | None = None
-    norms_per_layer: int = 2
+    norms_per_layer: int = 2  # with 4, each half of a layer also normalises its output
     wide_qk_norm: bool = False  # a scale for every head's Q and K, where `qk_norm` shares one
     sink_logits: bool = False  # a learned score for each head, which takes attention away from the keys
     embedding_norm: bool = False
@@ -41,28 +49,67 @@ class Extras:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Details:
+    """What single families do their own way. A family's reader sets these."""
+
+    by_layer: tuple[Changes, ...] = ()  # what differs from one layer to the next; repeated down the layers
+    has_mixer: bool = True
+    has_mlp: bool = True
+    score_scale: float | None = None  # None: one over the root of a key's size
+    rope_share: float = 1.0  # of a head's entries, from the first
+    value_dim: int | None = None  # None: the size of a key
+    gate_dim: int = 0  # entries of a gate on each head's output
+    keys_as_values: bool = False  # one projection makes both, before their norms and RoPE
+    value_norm: bool = False
+    latent_norm_eps: float | None = None
+    kv_from: int | None = None  # the layer whose keys and values it reads, having none of its own
+    lends_kv: bool = False
+    swiglu_limit: float | None = None  # gpt-oss's clipped form
+    scaled_embedding: bool = False  # by the root of the width
+    scaled_layers: bool = False  # each layer's output, by a stored number
+    logit_cap: float | None = None
+    layer_input_dim: int = 0  # each layer looks up one more small embedding of the token
+    residual_streams: int = 1  # DeepSeek-V4's hyper-connections
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What a checkpoint brings beside its shape."""
+
+    family: str | None = None  # whose weight map reads it
+    adjacent_rope_pairs: bool = False  # as they are stored
+    has_draft_layer: bool = False  # one more is stored, for multi-token prediction
+    tokenizer: str | None = None
+    stop_tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Runtime:
     """How a model is run. None of this changes what a weight means."""
 
     dtype: str = "float32"
     cache_dtype: str | None = None  # None follows dtype
     kernel: str = "auto"
+    weight_format: str | None = None  # costed, never run; None: every weight is in dtype
 
     def __post_init__(self) -> None:
+        if self.weight_format is not None:
+            require_choice("weight_format", self.weight_format, WEIGHT_FORMATS)
         require_choice("dtype", self.dtype, ITEM_BYTES)
         require_choice("cache_dtype", self.cache_dtype or self.dtype, CACHE_DTYPES)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Caveats:
-    """What a checkpoint's config says that neither the formulas nor the engine follow."""
+    """What a checkpoint's config says that the engine does not follow."""
 
     unimplemented: tuple[str, ...] = ()  # features that cost nothing, but change the logits
-    quantization: str | None = None  # how the checkpoint is stored; bytes are counted in `dtype` regardless
+    quantization: Quantization | None = None  # what `weight_format="native"` counts
     notes: tuple[str, ...] = ()  # what the counts leave out or assume
 
 
-GROUPS = {"extras": Extras, "runtime": Runtime, "caveats": Caveats}
+GROUPS = {"extras": Extras, "runtime": Runtime, "caveats": Caveats, "details": Details, "origin": Origin}
+COUNTED_ONLY = ("wide_qk_norm", "embedding_norm", "head_bias", "spare_positions")
 
 
 def _names(kind: Any) -> list[str]:
@@ -87,7 +134,7 @@ class ModelConfig:
     norm_eps: float = 1e-5
     position: str = "rope"
     rope_theta: float = 10_000.0
-    rope_scaling: Llama3Scaling | None = None
+    rope_scaling: RopeScaling | None = None
     max_context: int | None = None  # a hard limit only for learned positions
     tied_embeddings: bool = False
     qkv_bias: bool = False
@@ -97,6 +144,8 @@ class ModelConfig:
     extras: Extras = dataclasses.field(default_factory=Extras)
     runtime: Runtime = dataclasses.field(default_factory=Runtime)
     caveats: Caveats = dataclasses.field(default_factory=Caveats)
+    details: Details = dataclasses.field(default_factory=Details)
+    origin: Origin = dataclasses.field(default_factory=Origin)
 
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "d_model", "layers", "heads", "kv_heads", "head_dim", "mlp_dim")
@@ -106,7 +155,7 @@ class ModelConfig:
         require_choice("position", self.position, POSITIONS)
         if self.heads % self.kv_heads:
             raise UserError(f"kv_heads={self.kv_heads} must divide heads={self.heads}")
-        if self.position == "rope" and self.head_dim % 2:
+        if self.position == "rope" and self.head_dim % 2 and any(one.rotates_heads for one in self.attention):
             raise UserError(f"rope rotates pairs, so head_dim={self.head_dim} must be even")
         if self.max_context is not None:
             require_count(max_context=self.max_context)
@@ -137,8 +186,21 @@ class ModelConfig:
         # The specs point back at this config, which could not be hashed while it is half unpickled.
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(self.__getstate__().values()))  # once, since every layer's spec asks for it
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """Runs are told apart by these settings, so a detail that a model does not use is left out."""
+        unset = vars(Details()) | {"weight_format": None} | vars(self.origin)
+        return {name: value for name, value in self.settings.items() if (name, value) not in unset.items()}
+
     def __repr__(self) -> str:
-        return f"ModelConfig({', '.join(f'{name}={value!r}' for name, value in self.settings.items())})"
+        return f"ModelConfig({', '.join(f'{name}={value!r}' for name, value in self.description.items())})"
 
     @property
     def norm_spec(self) -> Norm:
@@ -146,19 +208,41 @@ class ModelConfig:
 
     @functools.cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
-        def spec(layer: int) -> LayerSpec:
-            experts = self.extras.experts
-            if experts and layer in experts.dense_layers:
-                experts = None
-            shared = Mlp(
-                self.mlp, self.d_model, experts.shared_dim if experts else self.mlp_dim, self.mlp_bias
-            )
-            mixer = self.attention[layer % len(self.attention)]
-            return LayerSpec(
-                mixer, self, FeedForward(shared, experts), self.norm_spec, self.extras.norms_per_layer
-            )
+        by_layer = self.details.by_layer or ((),)
+        configs = {changes: self.changed(**dict(changes), by_layer=()) for changes in self.details.by_layer}
 
-        return tuple(map(spec, range(self.layers)))
+        @functools.cache
+        def spec(mixer: Any, changes: Changes, has_experts: bool) -> LayerSpec:
+            config = configs.get(changes, self)
+            experts = config.extras.experts if has_experts and config.details.has_mlp else None
+            hidden = experts.shared_dim if experts else config.mlp_dim * config.details.has_mlp
+            feed_forward = FeedForward(Mlp(config.mlp, config.d_model, hidden, config.mlp_bias), experts)
+            own = mixer if config.details.has_mixer else None
+            return LayerSpec(own, config, feed_forward, config.norm_spec, config.extras.norms_per_layer)
+
+        dense = self.extras.experts.dense_layers if self.extras.experts else ()
+        return tuple(
+            spec(
+                self.attention[layer % len(self.attention)],
+                by_layer[layer % len(by_layer)],
+                layer not in dense,
+            )
+            for layer in range(self.layers)
+        )
+
+    @functools.cached_property
+    def matrices(self) -> Matrices:
+        """Those outside the layers. A tied embedding is read whole, as the head."""
+        rows, width, details = self.vocab_size, self.d_model, self.details
+        found = {"embedding": Matrix(rows, width, active=int(self.tied_embeddings))}
+        if not self.tied_embeddings:
+            found["head"] = Matrix(rows, width)
+        if size := self.layers * details.layer_input_dim:
+            found["layer_inputs.table"] = Matrix(rows, size, active=0)
+            found["layer_inputs.projection"] = Matrix(size, width)
+        if (streams := details.residual_streams) > 1:
+            found["streams"] = Matrix(streams, streams * width)
+        return found
 
     @functools.cached_property
     def layer_counts(self) -> dict[LayerSpec, int]:
@@ -166,10 +250,16 @@ class ModelConfig:
         return Counter(self.layer_specs)
 
     @property
+    def mixers(self) -> list[tuple[Any, "ModelConfig"]]:
+        """Each kind of mixer, with the config that it is given."""
+        return list(dict.fromkeys((spec.mixer, spec.config) for spec in self.layer_counts if spec.mixer))
+
+    @property
     def unimplemented(self) -> tuple[str, ...]:
         """All that keeps the engine from running it."""
-        plain = vars(Extras())
-        counted = [name for name, value in vars(self.extras).items() if value != plain[name]]
+        counted = [name for name in COUNTED_ONLY if getattr(self.extras, name)]
+        if self.extras.norms_per_layer not in (2, 4):
+            counted.append("norms_per_layer")
         return (*self.caveats.unimplemented, *counted)
 
     @property
@@ -193,17 +283,32 @@ class ModelConfig:
         return ITEM_BYTES[self.dtype]
 
     @property
+    def value_dim(self) -> int:
+        return self.details.value_dim or self.head_dim
+
+    @property
     def qkv_dim(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
+        return self.heads * self.head_dim + self.kv_heads * (self.head_dim + self.value_dim)
+
+    def score_scale(self, key_dim: int) -> float:
+        return self.details.score_scale or key_dim**-0.5
 
     @property
     def position_limit(self) -> int | None:
         """The most tokens that the model can number at all."""
         return self.max_context if self.position == "learned" else None
 
+    def require_uniform(self, asked: str, *following: str) -> None:
+        """Refuses to change what only some layers would follow."""
+        if {asked, *following} & {name for changes in self.details.by_layer for name, _ in changes}:
+            raise UserError(
+                f"the layers of {self.name} are not all alike, so {asked} cannot be set: edit its config.json"
+            )
+
     def with_width(self, d_model: int) -> Self:
         """The same model at another width: head size, MLP ratio and heads per KV head stay fixed."""
         require_count(d_model=d_model)
+        self.require_uniform("d_model", "heads", "kv_heads", "mlp_dim")
         heads, remainder = divmod(self.heads * d_model, self.d_model)
         if remainder:
             raise UserError(
@@ -234,4 +339,5 @@ class ModelConfig:
         )
 
 
-SETTINGS = [name for kind in (ModelConfig, *GROUPS.values()) for name in _names(kind)]
+# Those that users may set.
+SETTINGS = [*_names(ModelConfig), *_names(Extras), "dtype", "cache_dtype", "kernel", "tokenizer"]

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokattn.errors import require_count
-from tokattn.theory import activations
+from tokattn.theory import activations, weights
 from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
-from tokattn.theory.layers import LayerSpec
+from tokattn.theory.layers import LayerSpec, MixerCosts, total_size
 
 MAX_CONTEXT = 2**24  # float32 angles cannot tell later positions apart
+SERVING_CHUNK = 2048  # the tokens of a prompt that a server prefills at a time
 
 
 @dataclass(frozen=True)
@@ -26,73 +27,87 @@ class Flops:
         return self.attention + self.projections + self.mlp + self.head
 
 
-def over_layers(config: ModelConfig, cost: Callable[[LayerSpec], int | None]) -> int | None:
+def over_layers(config: ModelConfig, cost: Callable[[MixerCosts, LayerSpec], int | None]) -> int | None:
+    """The sum of a cost of each layer's mixer."""
     total = 0
     for spec, layers in config.layer_counts.items():
-        if (one := cost(spec)) is None:
+        if (one := cost(spec.mixer, spec) if spec.mixer else 0) is None:
             return None
         total += layers * one
     return total
 
 
-def lookup_params(config: ModelConfig) -> int:
-    """Tables of which a token reads one row. A tied embedding is read whole, as the head."""
-    rows = (0 if config.tied_embeddings else config.vocab_size) + (config.position_limit or 0)
-    return (rows + config.extras.spare_positions) * config.d_model
+def _position_params(config: ModelConfig) -> int:
+    return ((config.position_limit or 0) + config.extras.spare_positions) * config.d_model
 
 
 def params(config: ModelConfig) -> int | None:
-    if (attention := over_layers(config, lambda spec: spec.mixer.params(spec.config))) is None:
+    if (mixers := over_layers(config, lambda mixer, spec: mixer.params(spec.config))) is None:
         return None
-    rest = sum(spec.feed_forward.params + spec.norm_count * spec.norm.params for spec in config.layer_specs)
-    outer_norms = (1 + config.extras.embedding_norm) * config.norm_spec.params
-    head = config.vocab_size * (config.d_model + config.extras.head_bias)
-    return attention + rest + outer_norms + head + lookup_params(config)
-
-
-def idle_params(config: ModelConfig, tokens: int) -> int:
-    return round(sum(spec.feed_forward.idle_params(tokens) for spec in config.layer_specs))
-
-
-def mlp_flops(config: ModelConfig) -> int:
-    """One token through the MLPs of all layers."""
-    return sum(spec.feed_forward.token_flops for spec in config.layer_specs)
+    rest = sum(layers * spec.other_params for spec, layers in config.layer_counts.items())
+    streams = config.details.residual_streams
+    vectors = (
+        (1 + config.extras.embedding_norm) * config.norm_spec.params
+        + config.extras.head_bias * config.vocab_size
+        + config.details.layer_input_dim
+        + (streams + 1 if streams > 1 else 0)
+    )
+    return mixers + rest + total_size(config.matrices) + _position_params(config) + vectors
 
 
 def active_params(config: ModelConfig) -> int | None:
     """All but the experts that a token is not sent to. Embeddings count whole, as in model cards."""
-    count = params(config)
-    return None if count is None else count - idle_params(config, tokens=1)
+    count, idle = params(config), sum(spec.feed_forward.idle_params(1) for spec in config.layer_specs)
+    return None if count is None else count - round(idle)
 
 
 def weight_bytes(config: ModelConfig) -> int | None:
     count = params(config)
-    return None if count is None else count * config.item_bytes
+    return None if count is None else count * config.item_bytes - weights.saved_bytes(config)
 
 
 def kv_bytes(config: ModelConfig, context: int, batch: int = 1) -> int | None:
-    one = over_layers(config, lambda spec: spec.mixer.cache_bytes(spec.config, context))
+    one = over_layers(config, lambda mixer, spec: mixer.cache_bytes(spec.config, context))
     return None if one is None else batch * one
 
 
-def head_flops(config: ModelConfig) -> int:
-    """The logits of one position."""
-    return 2 * config.vocab_size * config.d_model
+def _tokens_through(one: weights.Stored, start: int, stop: int) -> int:
+    """Of one sequence. Only the last reaches the head."""
+    if one.spec:
+        return stop - one.spec.first_needed(start, stop)
+    return stop - start if one.name.startswith("layer_inputs.") else 1
+
+
+def matmul_flops(config: ModelConfig, start: int, stop: int, counts: Callable[[weights.Stored], bool]) -> int:
+    """Of one sequence, through the matrices that count."""
+    return sum(
+        layers * _tokens_through(one, start, stop) * 2 * one.matrix.active * one.matrix.size
+        for one, layers in weights.stored(config).items()
+        if counts(one)
+    )
 
 
 def forward_flops(config: ModelConfig, start: int, stop: int, batch: int = 1) -> Flops | None:
     """Running the tokens at start..stop-1, with logits for the last one only."""
-    attention = over_layers(config, lambda spec: spec.mixer.flops(spec.config, start, stop))
-    projections = over_layers(config, lambda spec: spec.mixer.projection_flops(spec.config))
+
+    def mixing(mixer: MixerCosts, spec: LayerSpec) -> int | None:
+        return mixer.flops(spec.config, spec.first_needed(start, stop), stop)
+
+    def projecting(mixer: MixerCosts, spec: LayerSpec) -> int | None:
+        each = mixer.projection_flops(spec.config)
+        return None if each is None else each * (stop - spec.first_needed(start, stop))
+
+    def is_head(one: weights.Stored) -> bool:
+        return one.name in ("embedding", "head")
+
+    def is_mlp(one: weights.Stored) -> bool:
+        return one.name in one.spec.other_matrices if one.spec else not is_head(one)
+
+    attention, projections = over_layers(config, mixing), over_layers(config, projecting)
     if attention is None or projections is None:
         return None
-    tokens = batch * (stop - start)
-    return Flops(
-        attention=batch * attention,
-        projections=tokens * projections,
-        mlp=tokens * mlp_flops(config),
-        head=batch * head_flops(config),
-    )
+    mlp, head = (matmul_flops(config, start, stop, counts) for counts in (is_mlp, is_head))
+    return Flops(batch * attention, batch * projections, batch * mlp, batch * head)
 
 
 def summed_flops(
@@ -106,14 +121,35 @@ def summed_flops(
     require_count(first=first, batch=batch)
     require_count(first, last=last)
     contexts = range(first, last + 1)
-    attention = over_layers(config, lambda spec: spec.mixer.summed_flops(spec.config, contexts, cached))
-    projections = over_layers(config, lambda spec: spec.mixer.projection_flops(spec.config))
-    if attention is None or projections is None:
+
+    def mixing(mixer: MixerCosts, spec: LayerSpec) -> int | None:
+        return mixer.summed_flops(spec.config, contexts, cached or spec.first_needed(0, 2) > 0)
+
+    attention = over_layers(config, mixing)
+    one, two = (forward_flops(config, 0, tokens) for tokens in (1, 2))
+    if attention is None or one is None or two is None:
         return None
-    steps = len(contexts)
-    tokens = steps if cached else steps * (contexts[0] + contexts[-1]) // 2
-    each_token = projections + mlp_flops(config)
-    return int(batch) * (attention + tokens * each_token + steps * head_flops(config))
+    # All the rest is linear in the number of tokens.
+    first_token = one.total - one.attention
+    each_further = two.total - two.attention - first_token
+    further = 0 if cached else len(contexts) * (contexts[0] + contexts[-1] - 2) // 2
+    return int(batch) * (attention + len(contexts) * first_token + further * each_further)
+
+
+def _unread_bytes(config: ModelConfig, tokens: int) -> int:
+    """Tables' rows that these tokens do not look up, and experts that they are not sent to."""
+    unread = max(_position_params(config) - tokens * config.d_model, 0) * float(config.item_bytes)
+    for one, layers in weights.stored(config).items():
+        if one.matrix.active == 0:
+            unread += weights.each_bytes(one, config) * max(one.matrix.rows - tokens, 0) / one.matrix.rows
+        elif one.spec and one.name.startswith("mlp.experts."):
+            biases = one.spec.feed_forward.expert.bias * one.matrix.rows * config.item_bytes
+            unread += (
+                layers
+                * one.spec.feed_forward.idle_experts(tokens)
+                * (weights.each_bytes(one, config) + biases)
+            )
+    return round(unread)
 
 
 def forward_bytes(
@@ -123,30 +159,37 @@ def forward_bytes(
 
     Without a cache, a decode step is the pass that starts at 0.
     """
-    weights = weight_bytes(config)
-    cache = (
-        over_layers(config, lambda spec: spec.mixer.cache_traffic_bytes(spec.config, start, stop))
-        if cached
-        else 0
-    )
-    if weights is None or cache is None:
+
+    def traffic(mixer: MixerCosts, spec: LayerSpec) -> int | None:
+        return mixer.cache_traffic_bytes(spec.config, spec.first_needed(start, stop), stop) if cached else 0
+
+    held, cache = weight_bytes(config), over_layers(config, traffic)
+    if held is None or cache is None:
         return None
-    tokens, tables = batch * (stop - start), (not config.tied_embeddings) + (config.position == "learned")
-    rows_read = min(tokens * tables * config.d_model, lookup_params(config))
-    unread = lookup_params(config) - rows_read + idle_params(config, tokens)
-    return weights + batch * cache - unread * config.item_bytes
+    return held + batch * cache - _unread_bytes(config, batch * (stop - start))
 
 
 def peak_bytes(
     config: ModelConfig, context: int, batch: int = 1, cached: bool = True, chip: Chip = CPU
 ) -> int | None:
     """Memory at the height of a prefill: weights, any cache, and what a layer holds as it works."""
-    weights = weight_bytes(config)
     cache = kv_bytes(config, context, batch) if cached else 0
-    working = activations.prefill_bytes(config, context, batch, cached, chip)
-    if weights is None or cache is None or working is None:
-        return None
-    return weights + cache + working
+    return _total(
+        weight_bytes(config), cache, activations.prefill_bytes(config, context, batch, cached, chip)
+    )
+
+
+def serving_bytes(config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
+    """Weights, every sequence's cache, and the more of two steps: a chunk of one prompt, or a token each."""
+    chunk = min(context, SERVING_CHUNK)
+    prefill = activations.prefill_bytes(config, chunk, 1, True, chip)
+    decode = activations.prefill_bytes(config, 1, batch, True, chip)
+    working = None if prefill is None or decode is None else max(prefill, decode)
+    return _total(weight_bytes(config), kv_bytes(config, context, batch), working)
+
+
+def _total(*parts: int | None) -> int | None:
+    return None if None in parts else sum(part or 0 for part in parts)
 
 
 def largest(holds: Callable[[int], bool], limit: int = MAX_CONTEXT) -> int:
@@ -158,25 +201,22 @@ def largest(holds: Callable[[int], bool], limit: int = MAX_CONTEXT) -> int:
     return low
 
 
+def most_within(memory_bytes: float, needed: Callable[[int], int | None]) -> int | None:
+    """The largest count whose bytes fit in that much memory."""
+    return None if needed(1) is None else largest(lambda count: (needed(count) or 0) <= memory_bytes)
+
+
 def longest_context(config: ModelConfig, memory_bytes: float, batch: int = 1, chip: Chip = CPU) -> int | None:
     """The longest prompt whose prefill fits in that much memory, whatever the model's own limit."""
-    if peak_bytes(config, 1, batch, chip=chip) is None:
-        return None
-    return largest(lambda context: (peak_bytes(config, context, batch, chip=chip) or 0) <= memory_bytes)
+    return most_within(memory_bytes, lambda context: peak_bytes(config, context, batch, chip=chip))
 
 
 def largest_batch(config: ModelConfig, memory_bytes: float, context: int, chip: Chip = CPU) -> int | None:
     """The most prompts of that length that can be prefilled together in that much memory."""
-    return _sequences(memory_bytes, weight_bytes(config), peak_bytes(config, context, chip=chip))
+    return most_within(memory_bytes, lambda batch: peak_bytes(config, context, batch, chip=chip))
 
 
 def largest_decode_batch(config: ModelConfig, memory_bytes: float, context: int) -> int | None:
-    """The most caches of that length that fit beside the weights, if prefill is done in small pieces."""
-    weights, cache = weight_bytes(config), kv_bytes(config, context)
-    return _sequences(memory_bytes, weights, weights + cache if weights and cache else None)
-
-
-def _sequences(memory_bytes: float, weights: int | None, with_one: int | None) -> int | None:
-    if weights is None or with_one is None:
-        return None
-    return max(int(memory_bytes) - weights, 0) // (with_one - weights)
+    """The most caches of that length that fit beside the weights."""
+    held, cache = weight_bytes(config), kv_bytes(config, context)
+    return max(int(memory_bytes) - held, 0) // cache if held and cache else None

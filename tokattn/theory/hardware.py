@@ -9,6 +9,7 @@ from typing import Any, Self
 from tokattn.errors import UserError, require_choice, require_count
 from tokattn.theory.chip import AMPERE, Chip
 from tokattn.theory.config import ITEM_BYTES
+from tokattn.theory.formats import ARITHMETIC
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,10 @@ class Hardware:
             raise UserError("hardware.flops_per_s must give a rate for each dtype, as in {bfloat16: 989e12}")
         sizes = {"memory_bytes": self.memory_bytes, "bytes_per_s": self.bytes_per_s}
         for dtype, rate in self.flops_per_s.items():
-            require_choice("dtype in hardware.flops_per_s", dtype, ITEM_BYTES)
+            require_choice("dtype in hardware.flops_per_s", dtype, (*ITEM_BYTES, *ARITHMETIC))
             sizes[f"flops_per_s.{dtype}"] = rate
+        if not self.flops_per_s.keys() & ITEM_BYTES.keys():
+            raise UserError(f"hardware.flops_per_s needs a rate for one of {', '.join(ITEM_BYTES)}")
         for key, value in sizes.items():
             _require_base_units(key, value, example="80e9")
         share = self.jax_memory_share
@@ -94,11 +97,14 @@ class Hardware:
     def usual_dtype(self) -> str:
         return next(dtype for dtype in ("bfloat16", "float16", "float32") if dtype in self.flops_per_s)
 
-    def roofline(self, flops: int | None, traffic: int | None, dtype: str) -> tuple[float | None, str | None]:
-        """The least seconds that a pass can take, and the ceiling that sets them."""
-        if flops is None or traffic is None or dtype not in self.flops_per_s:
+    def roofline(
+        self, flops: Mapping[str, int] | None, traffic: int | None
+    ) -> tuple[float | None, str | None]:
+        """The least seconds that a pass can take, and the ceiling that sets them. FLOPs are by dtype."""
+        if flops is None or traffic is None or flops.keys() - self.flops_per_s.keys():
             return None, None
-        return max((flops / self.flops_per_s[dtype], "compute"), (traffic / self.bytes_per_s, "bandwidth"))
+        compute_s = sum(count / self.flops_per_s[dtype] for dtype, count in flops.items())
+        return max((compute_s, "compute"), (traffic / self.bytes_per_s, "bandwidth"))
 
 
 def _require_keys(group: str, settings: Any, schema: type) -> None:

@@ -1,6 +1,7 @@
 """One interface over tiktoken's encodings and Hugging Face's `tokenizer.json` files."""
 
 import abc
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,10 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]: ...
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As a model was trained to read it: with any start token, and special tokens read as such."""
+        return self.encode(text)
 
     @abc.abstractmethod
     def count(self, texts: Sequence[str]) -> list[int]:
@@ -95,6 +100,13 @@ class HuggingFace(Tokenizer):
             for encoded in self.backend.encode_batch_fast(batch, add_special_tokens=False):
                 ids += encoded.ids
         return ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self._for_prompts.encode(text).ids
+
+    @functools.cached_property
+    def _for_prompts(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.backend.to_str())  # a copy reads special tokens again
 
     def _pieces(self, text: str) -> Iterator[str]:
         """Whole, a long text gets one core and 100 times its size. So cut it, where no token changes."""
@@ -165,6 +177,17 @@ def local_file(name: str | Path) -> Path | None:
         return None
     path = Path(name).expanduser()
     return path / FILE if path.is_dir() else path if path.exists() else None
+
+
+def kept_tokenizer(name: str) -> Tokenizer:
+    """Read once, and again only if its file changes."""
+    file = local_file(name)
+    return _kept(name, file and file.stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=4)
+def _kept(name: str, changed: int | None) -> Tokenizer:
+    return load_tokenizer(name)
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:

@@ -72,7 +72,7 @@ class Kernel:
         if workload.has_score_mod and not self.takes_score_mods:
             return "takes no score function: use blockwise"
         if workload.needs_log_total and not self.with_log_total:
-            return "cannot count positions within the cache: use blockwise"
+            return "can neither count positions within the cache nor take a sink logit: use blockwise"
         return self.refusal(workload, chip)
 
 
@@ -123,6 +123,11 @@ def run(
     v: Float[Array, "B S K V"],
     scoring: Scoring,
 ) -> Float[Array, "B T N V"]:
+    if scoring.sink_logits is not None:
+        if mesh.size("sequence") > 1:
+            raise Unsupported("a learned sink logit has no ring form: leave mesh.sequence out")
+        plain = dataclasses.replace(scoring, sink_logits=None)
+        return scoring.unsunk(*with_log_total(name, q, k, v, plain)).astype(q.dtype)
     is_sharded = scoring.aligned and mesh.size() > 1
     if is_sharded and mesh.size("sequence") > 1:
         name = for_ring(name)

@@ -22,6 +22,7 @@ from tokattn.errors import UserError, require_count
 from tokattn.theory import blocks
 from tokattn.theory.chip import Chip
 from tokattn.theory.config import ModelConfig
+from tokattn.theory.layers import Matrices, Matrix, total_size
 
 State = Float[Array, "N H V"]
 Cache = tuple[Float[Array, "B N H V"], Recent]
@@ -39,6 +40,7 @@ class GatedDelta(Recurrent):
     uses_kv_heads = False
     ignored_positions = ("rope", "alibi", "none")
     masks_padding = True
+    weights_prefix = "recurrent"
 
     def __post_init__(self) -> None:
         require_count(taps=self.taps, chunk=self.chunk)
@@ -135,16 +137,19 @@ class GatedDelta(Recurrent):
         out = decays.from_start[..., None] * (q @ starts) + (scores * decays.between) @ deltas
         return state, chunks.by_token(out)
 
-    def _weights(self, config: ModelConfig) -> int:
-        _, heads, _, value_dim = self.sizes(config)
-        return config.d_model * (self.channels(config) + 2 * heads * value_dim + 2 * heads)
+    def matrices(self, config: ModelConfig) -> Matrices:
+        width, (heads, value_dim) = config.d_model, self.output(config).shape
+        return {
+            "qkv": Matrix(self.channels(config), width),
+            "decay.step": Matrix(heads, width),
+            "beta": Matrix(heads, width),
+            "gate": Matrix(heads * value_dim, width),
+            "out": Matrix(width, heads * value_dim),
+        }
 
     def params(self, config: ModelConfig) -> int:
         _, heads, _, value_dim = self.sizes(config)
-        return self._weights(config) + self.taps * self.channels(config) + 2 * heads + value_dim
-
-    def projection_flops(self, config: ModelConfig) -> int:
-        return 2 * self._weights(config)
+        return total_size(self.matrices(config)) + self.taps * self.channels(config) + 2 * heads + value_dim
 
     def cache_bytes(self, config: ModelConfig, context: int) -> int:
         recent = (self.taps - 1) * self.channels(config) * config.item_bytes

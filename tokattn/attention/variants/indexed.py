@@ -16,6 +16,7 @@ from tokattn.attention.variants.latent import Latent
 from tokattn.devices.matmul import project
 from tokattn.errors import UserError, require_count
 from tokattn.theory.config import ModelConfig
+from tokattn.theory.layers import Matrices, Matrix
 
 Weights = dict[str, Array]
 IndexQueries = tuple[
@@ -84,6 +85,14 @@ class Indexed(Latent):
     @property
     def name(self) -> str:
         return "&".join(["indexed", *(part.name for part in self.parts if part is not self.selection)])
+
+    def matrices(self, config: ModelConfig) -> Matrices:
+        heads, size = self.settings["index_heads"], self.settings["index_dim"]
+        return super().matrices(config) | {
+            "index_queries": Matrix(heads * size, self.query_width(config)),
+            "index_key": Matrix(size, config.d_model),
+            "index_shares": Matrix(heads, config.d_model),
+        }
 
 
 indexed = Indexed(parts=indexer.parts)

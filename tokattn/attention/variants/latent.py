@@ -14,6 +14,7 @@ from tokattn.attention.softmax_variant import Heads, Softmax
 from tokattn.attention.variant import Mixer
 from tokattn.errors import UserError, require_count
 from tokattn.theory.config import ModelConfig
+from tokattn.theory.layers import Matrices, Matrix, token_flops, total_size
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +26,7 @@ class Latent(Softmax):
     value_dim: int | None = None
 
     uses_kv_heads = False
+    rotates_heads = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,18 +68,26 @@ class Latent(Softmax):
     def build(self, config: ModelConfig, rngs: nnx.Rngs) -> Mixer:
         return LatentAttention(self, config, rngs)
 
-    def _weights(self, config: ModelConfig) -> int:
+    def _own_matrices(self, config: ModelConfig) -> Matrices:
         key_dim, value_dim = self.head_sizes(config)
         width, heads = config.d_model, config.heads
-        queries = width * (self.q_rank or 0) + self.query_width(config) * heads * (key_dim + self.rope_dim)
-        latent = width * (self.kv_rank + self.rope_dim) + self.kv_rank * heads * (key_dim + value_dim)
-        return queries + latent + heads * value_dim * width
+        return ({"q_down": Matrix(self.q_rank, width)} if self.q_rank else {}) | {
+            "q_up": Matrix(heads * (key_dim + self.rope_dim), self.query_width(config)),
+            "kv_down": Matrix(self.kv_rank + self.rope_dim, width),
+            "k_up": Matrix(heads * key_dim, self.kv_rank),
+            "v_up": Matrix(heads * value_dim, self.kv_rank),
+            "out": Matrix(width, heads * value_dim),
+        }
+
+    def matrices(self, config: ModelConfig) -> Matrices:
+        return self._own_matrices(config)
 
     def params(self, config: ModelConfig) -> int:
-        return self._weights(config) + self.kv_rank + (self.q_rank or 0) + self.part_params(config)
+        vectors = self.kv_rank + (self.q_rank or 0) + config.extras.sink_logits * config.heads
+        return total_size(self._own_matrices(config)) + vectors + self.part_params(config)
 
     def projection_flops(self, config: ModelConfig) -> int:
-        return 2 * self._weights(config) + self.index_flops(config)
+        return token_flops(self._own_matrices(config)) + self.index_flops(config)
 
     def token_entries(self, config: ModelConfig) -> tuple[int, int]:
         projected = config.heads * self.head_sizes(config)[0] + self.kv_rank + self.rope_dim
@@ -95,7 +105,8 @@ class LatentAttention(nnx.Module):
             return Dense(inputs, outputs, dtype=config.dtype, rngs=rngs)
 
         def norm(size: int) -> nnx.RMSNorm:
-            return nnx.RMSNorm(size, epsilon=config.norm_eps, param_dtype=config.dtype, rngs=rngs)
+            epsilon = config.details.latent_norm_eps or config.norm_eps
+            return nnx.RMSNorm(size, epsilon=epsilon, param_dtype=config.dtype, rngs=rngs)
 
         rank = variant.q_rank
         self.q_down = nnx.Sequential(dense(width, rank), norm(rank)) if rank else None
@@ -134,7 +145,12 @@ class LatentAttention(nnx.Module):
             return jnp.concatenate([q_plain, rotate(q_rope, positions, config)], -1)
 
         inputs = Inputs(
-            queries, (held,), q.shape[-1] ** -0.5, x, query_input, self._expand if expands else tuple
+            queries,
+            (held,),
+            config.score_scale(q.shape[-1]),
+            x,
+            query_input,
+            self._expand if expands else tuple,
         )
         heads, cache = self.attend(inputs, span, cache)
         if not expands:

@@ -21,6 +21,7 @@ from tokattn.errors import UserError, require_count
 from tokattn.theory import blocks
 from tokattn.theory.chip import Chip
 from tokattn.theory.config import ModelConfig
+from tokattn.theory.layers import Matrices, Matrix, total_size
 
 State = Float[Array, "N V H"]
 Cache = tuple[Float[Array, "B N V H"], Recent]
@@ -38,6 +39,7 @@ class Mamba2(Recurrent):
     uses_kv_heads = False
     ignored_positions = ("rope", "alibi", "none")
     masks_padding = True
+    weights_prefix = "recurrent"
 
     def __post_init__(self) -> None:
         require_count(groups=self.groups, taps=self.taps, chunk=self.chunk)
@@ -123,17 +125,19 @@ class Mamba2(Recurrent):
         out = decays.from_start[..., None] * earlier + (scores * decays.between) @ v
         return state, chunks.by_token(out)
 
-    def _weights(self, config: ModelConfig) -> int:
-        heads, value_dim, _ = self.sizes(config)
-        return config.d_model * (self.channels(config) + 2 * heads * value_dim + heads)
+    def matrices(self, config: ModelConfig) -> Matrices:
+        width, (heads, value_dim) = config.d_model, self.output(config).shape
+        return {
+            "qkv": Matrix(self.channels(config), width),
+            "decay.step": Matrix(heads, width),
+            "gate": Matrix(heads * value_dim, width),
+            "out": Matrix(width, heads * value_dim),
+        }
 
     def params(self, config: ModelConfig) -> int:
         heads, value_dim, _ = self.sizes(config)
         convolution = (self.taps + 1) * self.channels(config)
-        return self._weights(config) + convolution + 3 * heads + heads * value_dim
-
-    def projection_flops(self, config: ModelConfig) -> int:
-        return 2 * self._weights(config)
+        return total_size(self.matrices(config)) + convolution + 3 * heads + heads * value_dim
 
     def cache_bytes(self, config: ModelConfig, context: int) -> int:
         recent = (self.taps - 1) * self.channels(config) * config.item_bytes

@@ -18,6 +18,7 @@ sweep:
   attention: null
   window: null
   dtype: null
+  weight_format: null
   cache_dtype: null
 
 context: null      # null: lengths up to the model's limit
@@ -26,7 +27,8 @@ d_model: null      # null: the model's own, as for the next two
 kv_heads: null
 window: null
 kernel: auto       # changes peak memory only
-dtype: null        # null: bfloat16, unless the hardware lacks it
+dtype: null        # null: bfloat16, unless the hardware lacks it. Set alone, it is that of every weight
+weight_format: null  # null: native, as the checkpoint is stored; or fp8, int8, int4, mxfp4, nvfp4
 cache_dtype: null  # null: the same as dtype
 
 attention_settings: {}  # by variant, for sweeps over several: attention_settings.latent.kv_rank=64

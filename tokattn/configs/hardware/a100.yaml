@@ -5,7 +5,7 @@ name: A100 SXM
 memory_bytes: 85100068864
 jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 2039e9
-flops_per_s: {bfloat16: 312e12, float16: 312e12, float32: 156e12}
+flops_per_s: {bfloat16: 312e12, float16: 312e12, float32: 156e12, int8: 624e12}
 gpu:
   kind: NVIDIA A100-SXM4-80GB
   capability: 80

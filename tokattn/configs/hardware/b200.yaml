@@ -6,7 +6,7 @@ name: B200 HGX
 memory_bytes: 191514411008
 jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 7700e9
-flops_per_s: {bfloat16: 2250e12, float16: 2250e12, float32: 1100e12}
+flops_per_s: {bfloat16: 2250e12, float16: 2250e12, float32: 1100e12, fp8: 4500e12, int8: 4500e12, fp4: 9000e12}
 gpu:
   kind: NVIDIA B200
   capability: 100

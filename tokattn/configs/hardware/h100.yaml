@@ -6,7 +6,7 @@ name: H100 SXM
 memory_bytes: 84942979072
 jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 3350e9
-flops_per_s: {bfloat16: 989.4e12, float16: 989.4e12, float32: 494.7e12}
+flops_per_s: {bfloat16: 989.4e12, float16: 989.4e12, float32: 494.7e12, fp8: 1978.9e12, int8: 1978.9e12}
 gpu:
   kind: NVIDIA H100 80GB HBM3
   capability: 90

@@ -6,7 +6,7 @@ name: H200 SXM
 memory_bytes: 150109880320
 jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 4800e9
-flops_per_s: {bfloat16: 989.4e12, float16: 989.4e12, float32: 494.7e12}
+flops_per_s: {bfloat16: 989.4e12, float16: 989.4e12, float32: 494.7e12, fp8: 1978.9e12, int8: 1978.9e12}
 gpu:
   kind: NVIDIA H200
   capability: 90

@@ -6,7 +6,7 @@ name: L4
 memory_bytes: 23612293120
 jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 300e9
-flops_per_s: {bfloat16: 121e12, float16: 121e12, float32: 60e12}
+flops_per_s: {bfloat16: 121e12, float16: 121e12, float32: 60e12, fp8: 242.5e12, int8: 242.5e12}
 gpu:
   kind: NVIDIA L4
   capability: 89

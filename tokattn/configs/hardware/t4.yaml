@@ -5,7 +5,7 @@ name: T4
 memory_bytes: 15637086208
 jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 320e9
-flops_per_s: {float16: 65e12, float32: 8.1e12}
+flops_per_s: {float16: 65e12, float32: 8.1e12, int8: 130e12}
 gpu:
   kind: Tesla T4
   capability: 75
