@@ -49,7 +49,8 @@ SMALL = {  # each goes to the experiments that have it
     **{"shares": "[0.5]", "scenarios": "[one_token]", "cache.min_tokens": 8, "cache.block_tokens": 4},
     **{"cache.state_tokens": 8, "tokenizers": "[bytes]"},
 }
-NARROW = {"window": 8, "block": 4, "chunk": 8}  # or every variant would be full attention at this length
+# Or every variant would be full attention at this length.
+NARROW = {"window": 8, "block": 4, "chunk": 8, "budget": 8, "top": 2}
 
 
 def taken(experiment: str, settings: dict) -> dict:

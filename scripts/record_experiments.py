@@ -65,6 +65,8 @@ def keep(run: str, scratch: Path, seconds: float, recorded: Path = RECORDED) -> 
         lines += ["", f"![{chart.name}]({chart.name}.png)", "", chart.caption]
     if target:
         lines += [f"\n## {markdown(results.report.tables[0])}"]
+    if name == "variants" and not target:
+        lines += [f"\n## {markdown(shown)}" for shown in results.report.tables if shown.name == "break_even"]
     if name == "claims":
         lines += [f"\n## {markdown(shown)}" for shown in results.report.tables]
         for figure in table.figure.dropna():

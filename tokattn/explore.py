@@ -88,8 +88,8 @@ def estimate_view(model: str, context: int, batch: int, hardware: str, weights: 
     )
     rows = {label: human(name, getattr(found, name)) for name, label in ESTIMATE.items()}
     subject = (
-        f"{found.model} in {found.weight_format} on one {found.hardware}, with its cache in {found.cache_dtype}, "
-        "by formula. Nothing was measured."
+        f"{found.model} in {found.weight_format} on one {found.hardware}, with its cache in "
+        f"{found.cache_dtype}, by formula. Nothing was measured."
     )
     return views.facts(rows, [subject, *found.notes])
 

@@ -9,20 +9,23 @@ import numpy as np
 import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
-from support import RECORDED, outside_data
+from support import RECORDED, device_for, outside_data, point_of
 
 import tokattn
 from tokattn.attention.matmuls import traced_flops
 from tokattn.families import FAMILIES
+from tokattn.measure import programs
 from tokattn.model.experts import Mixture
 from tokattn.model.source import find
 from tokattn.theory import costs
+from tokattn.theory.layers import Experts
 
 CASES = sorted(path.parent.name for path in RECORDED.glob("*/logits.npz"))
-QUICK = ("llama", "gpt_oss", "gemma4_text-shared")
-cases = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
-)
+
+
+def cases(*quick):
+    marked = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in CASES]
+    return pytest.mark.parametrize("name", marked)
 
 
 def recorded(name):
@@ -45,7 +48,7 @@ def test_every_family_that_runs_is_recorded():
     }
 
 
-@pytest.mark.parametrize("name", CASES)
+@cases("gpt2", "llama", "qwen3", "gemma4_text-shared", "deepseek_v3")
 def test_logits_match_transformers(name):
     (tokens, expected), model = recorded(name), tokattn.load(RECORDED / name)
     np.testing.assert_allclose(model(tokens), expected, atol=1e-4, rtol=0)
@@ -54,7 +57,7 @@ def test_logits_match_transformers(name):
     )
 
 
-@cases
+@cases("gpt_oss")
 def test_so_do_those_through_the_cache_which_has_its_formulas_size(name):
     (tokens, expected), model = recorded(name), tokattn.load(RECORDED / name)
     stops = [11, 23, *range(24, 42)]
@@ -63,7 +66,7 @@ def test_so_do_those_through_the_cache_which_has_its_formulas_size(name):
     assert cache.nbytes == costs.kv_bytes(model.config, 41, batch=2)
 
 
-@cases
+@cases()
 def test_so_do_those_of_one_sequence_in_the_decode_loop(name):
     tokens, model = recorded(name)[0][:1, :30], tokattn.load(RECORDED / name)
     new, logits = tokattn.generate(model, tokens, 12, stop_tokens=[], return_logits=True)
@@ -150,7 +153,7 @@ def test_mxfp4_experts_load_as_their_values(tmp_path):
 
 def mixture(count):
     config = find(RECORDED / "mixtral").config
-    config = config.changed(experts=type(config.extras.experts)(count=count, active=2, dim=40))
+    config = config.changed(experts=Experts(count=count, active=2, dim=40))
     return Mixture(config.layer_specs[0].feed_forward, config, nnx.Rngs(0))
 
 
@@ -170,6 +173,13 @@ def test_a_tokens_work_does_not_grow_with_the_experts_that_it_passes_over():
     assert [traced_flops(mixture(count), x) for count in (4, 64)] == [
         n * router + 2 * expert for n in (4, 64)
     ]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_decoding_makes_no_copy_of_the_experts(batch):
+    experts = Experts(count=64, active=2, dim=64)
+    point = point_of("tiny", 16, batch, "cpu", dtype="bfloat16", layers=1, vocab_size=64, experts=experts)
+    assert programs.decoding(point, device_for("cpu")).added_bytes < costs.weight_bytes(point.config) / 4
 
 
 def test_a_model_whose_details_a_checkpoint_would_lose_is_not_trained(run):

@@ -126,7 +126,7 @@ def test_a_yaml_as_editors_save_it(planned, tmp_path, start):
 def test_a_yaml_can_choose_an_option_as_hydra_does(planned):
     layer = {"defaults": [{"override /attention": "sinks"}], "attention.first": 2}
     plan = planned("variants", layer)
-    assert {repr(point.variant) for point in plan.points} == {"sinks(window=512, first=2)"}
+    assert {repr(point.layer[0]) for point in plan.points} == {"sinks(window=512, first=2)"}
 
 
 @pytest.mark.parametrize(

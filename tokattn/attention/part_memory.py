@@ -14,8 +14,6 @@ RANK_BYTES = 12  # a rank, and about two numbers on the way to it
 
 def with_sinks_apart(by_kernel: int, workload: Workload, chip: Chip) -> int:
     """The sinks' own output is float32. An accelerator holds at least four outputs' worth in all."""
-    if not workload.needs_log_total:
-        return by_kernel
     if chip == CPU:
         return by_kernel + workload.output_bytes // workload.item_bytes * SCORE_BYTES
     return max(by_kernel, 4 * workload.output_bytes)

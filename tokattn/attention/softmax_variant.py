@@ -336,7 +336,12 @@ class Softmax(Variant):
             parts, ranking = self.parts_for(config), self._ranking(config)
             return batch * part_memory.without_kernel(parts, ranking, config, context, batch, chip)
         by_kernel = super().attention_bytes(config, context, 1, chip) or 0
-        return batch * part_memory.with_sinks_apart(by_kernel, workload, chip)
+        keep = self.mask_rule and self.mask_rule.keep
+        return batch * (
+            part_memory.with_sinks_apart(by_kernel, workload, chip)
+            if keep and keep.moves_sinks
+            else by_kernel
+        )
 
     def layer_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
         if not (self.selection or self.eviction):

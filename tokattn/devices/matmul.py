@@ -52,9 +52,10 @@ def project_by_one_of(
     x: Float[Array, "R I"], stack: Float[Array, "E O I"], index: Int[Array, ""]
 ) -> Float[Array, "R O"]:
     """`project` by one matrix of a stack. The others are not read."""
+    if platform.current() == CPU:  # or older XLA lifts a float32 copy of the whole stack out of the loop
+        stack, index = jax.lax.optimization_barrier((stack, index))
     if len(x) == 1 and streaming.value:  # the matrix is summed where it lies, and not copied out first
-        stack, row = jax.lax.optimization_barrier((stack, x.astype(jnp.float32)))
-        return (stack[index].astype(jnp.float32) * row).sum(-1)[None]
+        return (stack[index].astype(jnp.float32) * x.astype(jnp.float32)).sum(-1)[None]
     return project(x, stack[index], narrow=True)
 
 

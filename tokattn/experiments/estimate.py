@@ -157,7 +157,8 @@ def findings(part: "pd.DataFrame") -> Iterator[str]:
             f"and a decode step {human_seconds(row.decode_per_token_roofline_s)} ({row.decode_bound}-bound)."
         )
     if not is_missing(row.longest_context_tokens) and row.weights_bytes <= row.device_memory_bytes:
-        yield f"Prefilled in one pass, the longest context that fits is {length(row, row.longest_context_tokens)}."
+        longest = length(row, row.longest_context_tokens)
+        yield f"Prefilled in one pass, the longest context that fits is {longest}."
 
 
 def serving(row: Any) -> Iterator[str]:
@@ -165,10 +166,10 @@ def serving(row: Any) -> Iterator[str]:
     if row.weights_bytes > row.device_memory_bytes:
         yield f"The weights alone exceed {memory}, so these figures suppose a device with enough memory."
     elif not is_missing(row.serving_bytes):
+        verb, longest = "can" if row.serves else "cannot", length(row, row.longest_served_context_tokens)
         yield (
-            f"With prompts prefilled in chunks of {SERVING_CHUNK:,}, the device {'can' if row.serves else 'cannot'} "
-            f"serve that: it takes {human_bytes(row.serving_bytes)} of {memory}. The longest context that it "
-            f"can serve is {length(row, row.longest_served_context_tokens)}."
+            f"With prompts prefilled in chunks of {SERVING_CHUNK:,}, the device {verb} serve that: it takes "
+            f"{human_bytes(row.serving_bytes)} of {memory}. The longest it can serve is {longest}."
         )
 
 
@@ -185,8 +186,8 @@ def beyond_jax_memory(table: "pd.DataFrame") -> Iterator[str]:
     if len(beyond):
         usable = human_bytes(beyond.jax_memory_bytes.iloc[0])
         yield (
-            f"In {len(beyond)} of {len(table)} rows the one-pass peak fits the device but not the {usable} that JAX "
-            "may use by default, which XLA_CLIENT_MEM_FRACTION raises on a GPU."
+            f"In {len(beyond)} of {len(table)} rows the one-pass peak fits the device but not the {usable} "
+            "that JAX may use by default, which XLA_CLIENT_MEM_FRACTION raises on a GPU."
         )
 
 

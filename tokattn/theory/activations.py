@@ -57,6 +57,8 @@ def attention_bytes(spec: LayerSpec, context: int, batch: int, cached: bool, chi
         return None
     each_entry = batch * context * config.item_bytes
     projected, inputs = (each_entry * entries for entries in variant.token_entries(config))
+    if (config.qk_norm or config.qkv_bias) and widens(chip, config.dtype):  # these come before the narrowing
+        projected = projected // config.item_bytes * SCORE_BYTES
     output = each_entry * config.heads * config.value_dim
     keys_and_values = each_entry * config.kv_heads * (config.head_dim + config.value_dim)
     is_in_cache = cached and batch * (variant.cache_bytes(config, context) or 0) == keys_and_values
