@@ -1,7 +1,9 @@
-# PYTHON must be 3.11 to 3.13. ARGS goes to the run or to pytest; the run is the context sweep unless ARGS names another.
+# PYTHON must be 3.15 or 3.13. ARGS goes to the run or to pytest; the run is the context sweep unless ARGS names another.
 PYTHON ?= python3
 VENV ?= .venv
 TARGET_VENV ?= .venv-target
+# More requirements for a new environment, such as an older JAX.
+PINS ?=
 
 .PHONY: run test test-slow test-target test-colab lint record
 
@@ -33,7 +35,7 @@ record: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable .
+	$(VENV)/bin/pip install --quiet --editable . $(PINS)
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed

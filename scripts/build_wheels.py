@@ -3,7 +3,7 @@
     python scripts/build_wheels.py .wheels [REQUIREMENT ...]
 
 It builds Hydra and what Hydra needs. Name anything else that the host lacks, or has in a version that will
-not do: those come without their own dependencies. JAX 0.11.2, for one, needs Flax 0.12.10 or later. Only
+not do: those come without their own dependencies. Only
 pure-Python wheels are kept, so the host may have another Python.
 """
 

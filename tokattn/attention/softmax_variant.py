@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 from flax import nnx
@@ -26,8 +26,6 @@ from tokattn.theory import blocks
 from tokattn.theory.chip import Chip
 from tokattn.theory.config import ModelConfig
 from tokattn.theory.layers import Matrices, token_flops
-
-Kind = TypeVar("Kind", bound=Part)
 
 
 class Heads(NamedTuple):
@@ -78,7 +76,7 @@ class Softmax(Variant):
         parts = tuple(part for part in self.parts if not isinstance(part, Storage))
         return dataclasses.replace(self, parts=parts)
 
-    def _part(self, kind: type[Kind]) -> Kind | None:
+    def _part[Kind: Part](self, kind: type[Kind]) -> Kind | None:
         return next((part for part in self.parts if isinstance(part, kind)), None)
 
     @property

@@ -25,10 +25,7 @@ DRIVER = (
 )
 # The plugin would otherwise look for a real GPU, and might claim one.
 ENVIRONMENT = {"JAX_PLATFORMS": "cpu"}
-IS_RECENT = jax.__version_info__ >= (0, 12)  # earlier releases refuse the two settings below
-CUDNN_OPTION = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
-BLOCK_LIMITS = "max_blocks_per_multiprocessor: {blocks} reserved_shared_memory_per_block: {reserved}"
-OPTIONS = CUDNN_OPTION if IS_RECENT else {}
+OPTIONS = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
 DESCRIPTION = """
 platform_name: "CUDA"
 device_description_str: {kind}
@@ -41,7 +38,7 @@ gpu_device_info {{
   threads_per_core_limit: {gpu.threads_per_core}
   shared_memory_per_core: {gpu.shared_bytes_per_core}
   shared_memory_per_block_optin: {gpu.shared_bytes_per_block}
-  {block_limits}
+  max_blocks_per_multiprocessor: {gpu.blocks_per_core} reserved_shared_memory_per_block: {reserved}
   # The same on every NVIDIA GPU since Turing.
   threads_per_warp: 32 threads_per_block_limit: 1024 shared_memory_per_block: 49152
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
@@ -58,14 +55,11 @@ def require_compiler() -> None:
         raise UserError("target needs Linux, since XLA's GPU compiler is built for no other system")
     if not any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")):
         raise UserError(f"target needs XLA's GPU compiler: {INSTALL}")
+    if jax.__version_info__ < (0, 12):
+        raise UserError(f"target needs JAX 0.12 or later: {INSTALL}")
 
 
 def require_cudnn() -> None:
-    if not IS_RECENT:
-        raise Unsupported(
-            "kernel cudnn compiles without a GPU only from JAX 0.12, which needs Python 3.12: "
-            "upgrade, or set kernel=blockwise"
-        )
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -85,7 +79,7 @@ def _description(hardware: Hardware) -> str:
         ghz=gpu.clock_hz / 1e9,
         memory=int(hardware.memory_bytes),
         bandwidth=int(hardware.bytes_per_s),
-        block_limits=BLOCK_LIMITS.format(blocks=gpu.blocks_per_core, reserved=reserved) if IS_RECENT else "",
+        reserved=reserved,
     )
 
 

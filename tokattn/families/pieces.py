@@ -1,7 +1,7 @@
 """What several families share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from tokattn.theory.layers import Experts, LayerSpec
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 GATED_MLPS = {"silu": "swiglu", "swish": "swiglu", "gelu_new": "geglu", "gelu_pytorch_tanh": "geglu"}
-Item = TypeVar("Item")
 
 
 def present(**features: Any) -> tuple[str, ...]:
@@ -28,7 +27,7 @@ def refuse(**features: Any) -> None:
         raise Unsupported(f"it sets {used[0]}, for which tokattn has no formulas")
 
 
-def repeating(layers: Sequence[Item]) -> tuple[Item, ...]:
+def repeating[Item](layers: Sequence[Item]) -> tuple[Item, ...]:
     """The shortest start that repeats down these layers, so that a shallower model has the same mix."""
     periods = range(1, len(layers) + 1)
     return tuple(layers[: next(n for n in periods if list(layers[n:]) == list(layers[: len(layers) - n]))])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tokattn.devices import cores, heap
 from tokattn.devices.device import Device
@@ -11,8 +11,6 @@ from tokattn.errors import Failure
 from tokattn.measure.quantities import Timing
 from tokattn.measure.timing import Budget, time_calls
 from tokattn.units import human_bytes
-
-Value = TypeVar("Value")
 
 
 @dataclass
@@ -39,13 +37,13 @@ class Bench:
         """Whether this is the point's first round. Later ones need only time."""
         return self.round == 0
 
-    def keep(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def keep[Value](self, key: Hashable, make: Callable[[], Value]) -> Value:
         """Makes something once for all rounds, such as a compiled program."""
         if key not in self.workspace.kept:
             self.workspace.kept[key] = make()
         return self.workspace.kept[key]
 
-    def keep_last(self, kind: str, key: Hashable, make: Callable[[], Value]) -> Value:
+    def keep_last[Value](self, kind: str, key: Hashable, make: Callable[[], Value]) -> Value:
         """The same for something large, such as weights, of which only one of a kind is held."""
         slot: dict[Hashable, Value] = self.keep(kind, dict)
         if key not in slot:
@@ -53,7 +51,7 @@ class Bench:
             slot[key] = make()
         return slot[key]
 
-    def once(self, key: Hashable, find: Callable[[], Value]) -> Value:
+    def once[Value](self, key: Hashable, find: Callable[[], Value]) -> Value:
         """Finds a plain value once for the whole run, such as the result of a search."""
         if key not in self.answers:
             self.answers[key] = find()

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from tokattn.attention.variant import Mixer, Variant
 from tokattn.errors import UserError
 from tokattn.theory.config import ModelConfig
 
-Result = TypeVar("Result")
 SHORT, LONG = 7, 1031  # a size such as `min(CHUNK, length)` shows in a jaxpr only at a length beyond it
 SMALL_CACHE, LARGE_CACHE = 64, 2**17
 
@@ -78,7 +77,7 @@ def cache_dtypes(variant: Variant, config: ModelConfig) -> list[str]:
     return list(dict.fromkeys(leaf.dtype.name for leaf in stores))
 
 
-def _apart(function: Callable[..., Result], *arguments: Any) -> Result:
+def _apart[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     """Calls it in a new thread, where the caller's mesh and matmul precision do not enter the jaxpr."""
     pool = ThreadPoolExecutor(1)
     result = pool.submit(function, *arguments)

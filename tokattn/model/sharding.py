@@ -1,14 +1,12 @@
 """Where weights and caches lie on the current mesh. Without one, nothing here changes anything."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from tokattn.attention import mesh
 from tokattn.attention.cache import TokenStore
 from tokattn.attention.eviction import Budgeted
-
-Tree = TypeVar("Tree")
 
 
 def place_weight(path: jax.tree_util.KeyPath, weight: Any) -> Any:
@@ -21,11 +19,11 @@ def place_weight(path: jax.tree_util.KeyPath, weight: Any) -> Any:
     return mesh.split(weight, *experts, *inputs, "tensor")
 
 
-def place_weights(weights: Tree) -> Tree:
+def place_weights[Tree](weights: Tree) -> Tree:
     return jax.tree.map_with_path(place_weight, weights) if mesh.size() > 1 else weights
 
 
-def place_cache(cache: Tree) -> Tree:
+def place_cache[Tree](cache: Tree) -> Tree:
     def place(part: Any) -> Any:
         if isinstance(part, TokenStore):
             return jax.tree.map(lambda x: mesh.split(x, ("data", "tensor"), "sequence"), part)

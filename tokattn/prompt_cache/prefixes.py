@@ -5,9 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
 
-Value = TypeVar("Value")
 KEY_BYTES = 16
 
 
@@ -24,7 +22,7 @@ def chain(root: bytes, blocks: Iterable[bytes]) -> list[bytes]:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry(Generic[Value]):
+class Entry[Value]:
     value: Value
     used_s: float
     ttl_s: float
@@ -34,7 +32,7 @@ class Entry(Generic[Value]):
         return now - self.used_s <= self.ttl_s
 
 
-class Entries(Generic[Value]):
+class Entries[Value]:
     """Entries by key, the least recently used first. An expired one stays until it is swept."""
 
     def __init__(self, max_bytes: float = math.inf) -> None:

@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from tokattn.errors import UserError, first_line, require_choice
 from tokattn.report import figures, tables
@@ -14,10 +14,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 TYPE_SCALE = 0.8  # tick labels come out at 7 points, and titles at 8
-Named = TypeVar("Named", Chart, Table)
 
 
-def _find(kind: str, name: str, items: Sequence[Named]) -> Named:
+def _find[Named: (Chart, Table)](kind: str, name: str, items: Sequence[Named]) -> Named:
     by_name = {item.name: item for item in items}
     require_choice(kind, name, by_name)
     return by_name[name]

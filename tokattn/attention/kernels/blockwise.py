@@ -6,7 +6,7 @@ tokens that it shares with the block before are hidden.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from tokattn.attention.scoring import Scoring
 from tokattn.theory.blocks import SCORE_BYTES
 from tokattn.theory.chip import AMPERE, CPU, Chip, widens
 
-Carry = TypeVar("Carry")
 Arrays = tuple[Array, ...]
 Saved = tuple[Array, Array, Array, Scoring, Array, Array]
 
@@ -67,7 +66,7 @@ class Block:
         return lax.dynamic_update_slice_in_dim(x, part.astype(x.dtype), self.start, 1)
 
 
-def over_queries(scoring: Scoring, step: Callable[[Block, Carry], Carry], carry: Carry) -> Carry:
+def over_queries[Carry](scoring: Scoring, step: Callable[[Block, Carry], Carry], carry: Carry) -> Carry:
     length = scoring.queries.shape[1]
     size, _ = block_sizes(length, scoring.keys.shape[1], scoring.mask)
     return lax.fori_loop(
@@ -75,7 +74,7 @@ def over_queries(scoring: Scoring, step: Callable[[Block, Carry], Carry], carry:
     )
 
 
-def over_visible_keys(
+def over_visible_keys[Carry](
     scoring: Scoring, rows: Block, step: Callable[[Block, Scoring, Carry], Carry], carry: Carry
 ) -> Carry:
     """Folds `step` over the key blocks of which some query in `rows` sees anything."""
