@@ -212,7 +212,7 @@ class ModelConfig:
         configs = {changes: self.changed(**dict(changes), by_layer=()) for changes in self.details.by_layer}
 
         @functools.cache
-        def spec(mixer: Any, changes: Changes, has_experts: bool) -> LayerSpec:
+        def spec(mixer: MixerCosts, changes: Changes, has_experts: bool) -> LayerSpec:
             config = configs.get(changes, self)
             experts = config.extras.experts if has_experts and config.details.has_mlp else None
             hidden = experts.shared_dim if experts else config.mlp_dim * config.details.has_mlp
