@@ -7,7 +7,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from support import device_for, hardware, point_of
+from support import RECORDED, device_for, hardware, point_of
 
 from tokattn import configs
 from tokattn.measure import programs
@@ -16,12 +16,16 @@ from tokattn.measure.program import Program
 from tokattn.measure.training import train_step
 from tokattn.model.generation import feed
 from tokattn.model.transformer import abstract_model
+from tokattn.theory import costs
+from tokattn.theory.config import ITEM_BYTES
 
 pytestmark = pytest.mark.target
 
 VARIANTS = sorted(set(configs.options("attention")) - {"native"})
 FUSED = ("full", "sliding", "latent", "local_global", "snapkv")
-NATIVE = [(name, dtype) for name in ("h100", "t4") for dtype in hardware(name).flops_per_s]
+NATIVE = [
+    (name, dtype) for name in ("h100", "t4") for dtype in ITEM_BYTES if dtype in hardware(name).flops_per_s
+]
 # Each buffer of the cache and each matrix has a number of entries that nothing else in a program has.
 SHAPE = {"d_model": 448, "heads": 4, "kv_heads": 2, "head_dim": 64, "mlp_dim": 704, "vocab_size": 1000}
 CONTEXT = 2051
@@ -85,9 +89,9 @@ def test_every_program_compiles_and_decoding_copies_nothing(target, dtype, atten
     expected = target == "h100" and dtype != "float32" and attention in FUSED
     assert is_fused == expected
     assert ("__cudnn$fmha" in programs.prefill(point, device).text) == is_fused
-    if not point.variant.refusal_for("training"):  # at an odd length
+    if not point.layer[0].refusal_for("training"):  # at an odd length
         assert ("__cudnn$fmhaSoftmaxBackward" in train_step(point, device).text) == is_fused
-    assert continued_prefill(point, device).aliased_bytes >= point.variant.cache_bytes(point.config, CONTEXT)
+    assert continued_prefill(point, device).aliased_bytes >= point.layer[0].cache_bytes(point.config, CONTEXT)
     assert not set(faults_of_decoding(point, programs.decoding(point, device)))
 
 
@@ -96,6 +100,15 @@ def test_every_program_compiles_and_decoding_copies_nothing(target, dtype, atten
 def test_nor_does_it_in_other_layouts(target, dtype, batch, kv_heads):
     point = small("full", dtype, target, batch, kv_heads=kv_heads)
     assert not set(faults_of_decoding(point, programs.decoding(point, device_for(target))))
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("h100", "bfloat16"), ("t4", "float16")])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text-shared", "deepseek_v3"])
+def test_experts_sink_logits_and_shared_caches_compile(target, dtype, name):
+    point = point_of(RECORDED / name / "config.json", CONTEXT, 1, target, dtype=dtype, kernel="blockwise")
+    cache_bytes = costs.kv_bytes(point.config, CONTEXT)
+    assert programs.prefill(point, device_for(target)).peak_bytes > cache_bytes
+    assert programs.decoding(point, device_for(target)).aliased_bytes >= cache_bytes
 
 
 def test_widening_is_seen_where_it_does_happen():
@@ -126,6 +139,6 @@ def latent(key_dim, rope_dim, value_dim):
 )
 def test_cudnn_has_gradients_for_the_heads_that_it_is_offered(target, settings):
     point = point_of("tiny", 1101, 1, target, dtype="bfloat16", **settings)
-    core = point.variant.core(point.config, 1, point.context)
+    core = point.core()
     gradients = jax.grad(lambda *qkv: core.function(*qkv).astype(jnp.float32).sum(), (0, 1, 2))
     assert "__cudnn$fmhaSoftmaxBackward" in Program(device_for(target), gradients, *core.inputs).text

@@ -1,6 +1,5 @@
 """Text into `generate` and out of it, by the checkpoint's own tokenizer."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,7 +47,6 @@ def continuations(
         # Embeddings are often padded to a round count, with rows that spell nothing.
         spelled = tokens[~is_stop[tokens] & (tokens < tokenizer.vocab_size)].tolist()
         # Some tokenizers drop the space that starts a text, so it is decoded after its prompt.
-        whole = tokenizer.decode(prompt + spelled)
-        return whole[len(os.path.commonprefix([whole, tokenizer.decode(prompt)])) :]  # noqa: RUF071
+        return tokenizer.decode(prompt + spelled)[len(tokenizer.decode(prompt)) :]
 
     return [one(prompt.tolist(), tokens) for prompt, tokens in zip(prompts, new, strict=True)]

@@ -1,7 +1,8 @@
 """Shows what changed between two requests. The bill keeps no text, so the trace is read again."""
 
 import json
-import os
+import itertools
+import operator
 
 from tokattn.errors import UserError
 from tokattn.prompt_cache.billing import body, trace
@@ -17,7 +18,7 @@ def difference(source: trace.Source, catalogue: Catalogue, earlier: int, later: 
     for parts in zip(*laid_out, strict=False):
         texts = [json.dumps([part.role, body.canonical(part.content)], ensure_ascii=False) for part in parts]
         if texts[0] != texts[1]:
-            at = len(os.path.commonprefix(texts))  # noqa: RUF071
+            at = sum(itertools.takewhile(bool, map(operator.eq, *texts)))
             heads = [f"line {n}, {part.where}:" for n, part in zip((earlier, later), parts, strict=True)]
             width, start = max(map(len, heads)) + 1, max(at - AROUND, 0)
             shown = [
