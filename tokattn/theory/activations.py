@@ -5,7 +5,6 @@ from tokattn.theory.chip import CPU, Chip, widens
 from tokattn.theory.config import ModelConfig
 from tokattn.theory.layers import Experts, LayerSpec, Mlp
 
-FUSED_ACTIVATIONS = ("gelu", "relu")  # an accelerator applies these as the matmul writes
 SMALLEST_TILE = 8  # fewer rows take no less time, which goes to reading the weights
 LARGEST_TILE = 256  # enough rows for a matmul to run at full speed
 
@@ -33,7 +32,8 @@ def feed_forward_bytes(spec: LayerSpec, tokens: int, chip: Chip) -> int:
 def mlp_token_bytes(mlp: Mlp, config: ModelConfig, chip: Chip) -> int:
     """The first matmul's result, and its activation."""
     item = config.item_bytes
-    if chip != CPU and mlp.kind in FUSED_ACTIVATIONS:
+    # An accelerator applies these as the matmul writes.
+    if chip != CPU and (mlp.kind == "relu" or (mlp.kind == "gelu" and chip.is_before_ampere)):
         return (mlp.width + mlp.hidden) * item  # then its input and its result are the most
     adds_bias_apart = chip == CPU and mlp.bias and mlp.kind != "relu"  # before narrowing
     first = SCORE_BYTES if adds_bias_apart or widens(chip, config.dtype) else item

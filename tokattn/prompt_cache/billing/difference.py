@@ -1,7 +1,7 @@
 """Shows what changed between two requests. The bill keeps no text, so the trace is read again."""
 
-import json
 import itertools
+import json
 import operator
 
 from tokattn.errors import UserError
