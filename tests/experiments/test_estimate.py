@@ -72,6 +72,16 @@ def test_formats_are_an_axis_and_every_saved_table_names_them(run):
         assert all(word in (results.folder / name).read_text() for word in ("mxfp4", "fp8", "bfloat16"))
 
 
+def test_a_comparison_names_the_formats_and_what_cannot_be_served(run, undrawn):
+    one, other = (
+        run("estimate", f"model={name}", "context=64", folder=name).folder
+        for name in ("qwen3-32b", "deepseek-v3.2")
+    )
+    report = run("compare", f"folders=[{one},{other}]", folder="both").report
+    assert "has weights in fp8" in report.findings[-2] and "cannot serve" in report.findings[-1]
+    assert "weights in bfloat16" in report.tables[1].title and "formats" in report.tables[1].cells()[0]
+
+
 def test_a_dtype_alone_is_that_of_every_weight(run, undrawn):
     (row,) = run("estimate", "model=gpt-oss-120b", "context=8", "dtype=bfloat16").rows
     assert (row["weight_format"], row["weights_bytes"]) == ("bfloat16", 2 * row["params"])

@@ -16,6 +16,7 @@ from tokattn.attention.matmuls import traced_flops
 from tokattn.families import FAMILIES
 from tokattn.measure import programs
 from tokattn.model.experts import Mixture
+from tokattn.model.generation import feed
 from tokattn.model.source import find
 from tokattn.theory import costs
 from tokattn.theory.layers import Experts
@@ -104,6 +105,23 @@ def test_a_variant_that_hides_nothing_is_full_attention_on_any_family(name, sett
     tokens, _ = recorded(name)
     expected = tokattn.load(RECORDED / name, attention="full")(tokens)
     np.testing.assert_allclose(tokattn.load(RECORDED / name, **settings)(tokens), expected, atol=1e-4)
+
+
+def test_a_prefill_does_the_flops_of_its_formula_where_layers_borrow_a_cache():
+    model = tokattn.load(RECORDED / "gemma4_text-shared", kernel="naive")
+    tokens, count = jnp.ones((1, 8), int), jnp.full(1, 8)
+    traced = traced_flops(lambda: feed(model, tokens, count, None, fresh=True))
+    flops = costs.forward_flops(model.config, 0, 8)
+    assert 0 < traced - (flops.total - flops.attention) < 2 * flops.attention  # naive also scores the future
+
+
+@pytest.mark.slow
+def test_sweeps_take_a_model_whose_layers_differ(run):
+    source = f"model.source={RECORDED / 'gemma4_text-experts/config.json'}"
+    table = run(
+        "kv_cache", "model=hub", source, "context=16", "checkpoint=null", "limits.isolate=false"
+    ).table
+    assert (table.kv_measured_bytes == table.kv_predicted_bytes).all() and table.kv_heads.isna().all()
 
 
 def test_a_shared_cache_cannot_be_evicted_from():

@@ -92,6 +92,23 @@ def test_wherever_it_is_declared(cost):
     assert beside.cache_dtype == "bfloat16" and "cache_dtype=fp8" in beside.notes[-1]
 
 
+MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize("stack", ["block_sparse_moe.switch_mlp", "mlp.experts", "experts.switch_glu"])
+def test_mlx_gives_experts_their_own_width_under_its_own_names(cost, stack):
+    usual = {"bits": 4, "group_size": 64}
+    own = {f"model.layers.1.{stack}.{part}_proj": usual | {"bits": 8} for part in ("gate", "up", "down")}
+    narrow, mixed = (cost(MIXTRAL | {"quantization": usual | more}).weights_bytes for more in ({}, own))
+    assert mixed - narrow == 4 * 3 * ENTRIES // 2
+
+
+def test_compressed_tensors_multiplies_in_the_activations_type_and_may_be_saved_wide(cost):
+    int4, fp8 = {"num_bits": 4, "group_size": 128}, {"num_bits": 8, "type": "float"}
+    assert "fp8 rate" in " ".join(cost({"quantization_config": tensors(int4, fp8)}).notes)
+    assert cost({"quantization_config": tensors(int4, format="dense")}).weights_bytes == total(2 * ENTRIES)
+
+
 def test_gptqs_exceptions(cost):
     stated = {
         "quant_method": "gptq",
@@ -110,6 +127,7 @@ def test_gptqs_exceptions(cost):
         {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 0}},
         {"quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}},
         {"quantization_config": {"quant_algo": "NEW"}},
+        {"quantization": {"bits": 4, "model.layers.0.mlp.other": {"bits": 8}}},
     ],
 )
 def test_a_format_that_cannot_be_read_is_not_guessed(cost, stated):
@@ -117,6 +135,26 @@ def test_a_format_that_cannot_be_read_is_not_guessed(cost, stated):
         cost(stated)
     assert cost(stated, weight_format="int8").weights_bytes == total(ENTRIES + 512)
     assert cost(stated, dtype="float16").weights_bytes == total(2 * ENTRIES)
+
+
+def test_nor_is_what_bitsandbytes_did_to_experts(cost):
+    with pytest.raises(tokattn.Unsupported, match="took the experts"):
+        cost(MIXTRAL | {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}})
+
+
+def test_serving_takes_a_fused_kernel_and_chunks_where_it_can():
+    def working(**settings):
+        found = tokattn.estimate("llama-3.1-8b", context=65536, **settings)
+        return found.serving_bytes - found.weights_bytes - found.kv_bytes
+
+    assert working(kernel="naive") == working() < working(attention="snapkv") / 20
+
+
+def test_an_estimate_says_when_attention_makes_another_model():
+    assert "another model" in " ".join(tokattn.estimate("qwen3.5-27b", attention="top_blocks").notes)
+    assert (
+        not tokattn.estimate("qwen3.5-27b").notes + tokattn.estimate("qwen3-32b", attention="sliding").notes
+    )
 
 
 def test_a_dtype_beside_a_format_is_that_of_the_rest(cost):

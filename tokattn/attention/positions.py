@@ -34,6 +34,9 @@ class Span:
         offsets = jnp.arange(self.width)[None]
         return offsets if self.fresh else self.start[:, None] + offsets
 
+    def last_of(self, x: Float[Array, "B T D"]) -> Float[Array, "B 1 D"]:
+        return x if self.width == 1 else x[jnp.arange(len(x)), self.count - 1][:, None]
+
     @property
     def real(self) -> Bool[Array, "B T"]:
         return jnp.arange(self.width) < self.count[:, None]

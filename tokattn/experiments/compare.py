@@ -24,7 +24,13 @@ TIMES = ("attention_s", "prefill_s", "decode_per_token_s", "train_step_s")
 SIZES = ("attention_compiled_bytes", "peak_measured_bytes", "kv_measured_bytes")
 COMPILED = ("peak_compiled_bytes", "decode_compiled_bytes", "train_compiled_bytes", "kv_compiled_bytes")
 SCORES = ("held_out_loss_nats", "loss_nats", "recall_share")
-FORMULAS = ("kv_predicted_bytes", "peak_predicted_bytes", "prefill_roofline_s", "decode_per_token_roofline_s")
+FORMULAS = (
+    "kv_predicted_bytes",
+    "serving_bytes",
+    "peak_predicted_bytes",
+    "prefill_roofline_s",
+    "decode_per_token_roofline_s",
+)
 PAIRING_VERSION = 2  # in the identity, so that rows paired by other rules are never resumed
 
 
@@ -69,9 +75,23 @@ def points(request: Request, device: Device) -> Plan:
         "folders": facts,
         "labels": comparison.labels(runs, facts),
         "circumstances": comparison.differing([comparison.circumstances(run) for run in runs.values()]),
+        "formats": {name: formats(run) for name, run in runs.items()},
+        "unserved": [
+            name for name, run in runs.items() if "serves" in run.table and run.table.serves.eq(False).any()
+        ],
     }
     paired = Paired(results, pairs, keys, quantities(request.settings.quantities, list(runs.values())), notes)
     return Plan([Point(axes={}, inputs=paired, parts=())], digests(paired), notes=lambda: notes)
+
+
+def formats(run: Run) -> str | None:
+    """Of an estimate, whose weights may be in a format that no setting names."""
+    if "weight_format" not in run.table:
+        return None
+    weights, cache = (
+        "/".join(run.table[name].dropna().unique()) for name in ("weight_format", "cache_dtype")
+    )
+    return f"weights in {weights}, cache in {cache}"
 
 
 def read_folders(names: Sequence[str], output: Path) -> dict[str, Results]:

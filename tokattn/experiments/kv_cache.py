@@ -66,6 +66,7 @@ def kv_heads(request: Request, base: Source) -> list[int | None]:
     """Multi-head, grouped and multi-query, where nothing else decides them."""
     if (
         base.location
+        or any(own.kv_heads != base.config.kv_heads for _, own in base.config.mixers)
         or axes.is_set(request, "kv_heads")
         or axes.values_of(request, base)["d_model"] != [None]
     ):

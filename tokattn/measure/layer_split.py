@@ -50,7 +50,9 @@ def attention_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:
 
 def matrix_times(point: ModelPoint, bench: Bench) -> dict[str, Timing]:
     """The MLP, and the attention's matrices if they are tokattn's own `Dense`."""
-    spec = next(spec for spec in point.config.layer_specs if (spec.mixer, spec.config) == point.layer)
+    counts = point.config.layer_counts
+    alike = [spec for spec in counts if (spec.mixer, spec.config) == point.layer]
+    spec = max(alike, key=counts.__getitem__)  # a model with experts may begin with a few plain MLPs
     block = bench.keep_last("block", point.model_key, lambda: Block(spec, nnx.Rngs(0)))
     inside = jax.tree.leaves(block.attention, lambda module: isinstance(module, Dense))
     matrices = [module for module in inside if isinstance(module, Dense)]

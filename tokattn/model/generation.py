@@ -52,9 +52,8 @@ def feed(
 ) -> tuple[Float[Array, "B V"], Any]:
     """Runs each row's first `count` tokens. Gives logits for the last of them only, and the cache."""
     start = cache.length if cache else jnp.zeros_like(count)
-    x, cache = model.hidden(tokens, Span(start, count, tokens.shape[1], fresh), cache)
-    last = x[:, 0] if tokens.shape[1] == 1 else x[jnp.arange(len(x)), count - 1]
-    return model.logits(last), cache
+    x, cache = model.hidden(tokens, Span(start, count, tokens.shape[1], fresh), cache, last_only=True)
+    return model.logits(x[:, 0]), cache
 
 
 def advance(

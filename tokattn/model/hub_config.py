@@ -77,7 +77,6 @@ def _model(stated: Fields, name: str, quantization: Fields | None) -> ModelConfi
     # transformers ties a mistral3 that does not say, but Mistral Small 3 does not say and is not tied.
     is_text_that_ties = outer == "llama4" or (outer == "mistral3" and "tie_word_embeddings" not in stated)
     ties = text if is_text_that_ties or not hasattr(whole, "tie_word_embeddings") else whole
-    declared = hub_formats.declared(stated, quantization)
     fields = {
         "name": name,
         "family": inner,
@@ -87,9 +86,13 @@ def _model(stated: Fields, name: str, quantization: Fields | None) -> ModelConfi
         "heads": first.num_attention_heads,
         "max_context": getattr(text, "max_position_embeddings", None),
         "tied_embeddings": bool(ties.tie_word_embeddings),
-        "quantization": declared and hub_formats.quantization(declared, family, text.num_hidden_layers),
         "notes": tuple(hub_checks.notes(stated, hub_checks.defaulted(first, own))),
     } | family.read(text)
+    if declared := hub_formats.declared(stated, quantization):
+        has_experts = bool(fields.get("experts"))
+        fields["quantization"] = hub_formats.quantization(
+            declared, family, text.num_hidden_layers, has_experts
+        )
     if not (family.runs and inner in (outer, f"{outer}_text")):
         fields["unimplemented"] = (f"model_type={outer}",)
     config = ModelConfig.of(**fields)

@@ -22,6 +22,8 @@ PREFIX = re.compile("^(" + "|".join(sorted(map(re.escape, PREFIXES), key=len, re
 SKIPPING_KEYS = (
     *("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules"),
 )
+MLX_EXPERTS = re.compile(r"^(layers\.\d+)\.(?:\w+\.)*(?:switch_\w+|experts)\.(\w+)$")
+MLX_EXPERT_PARTS = {"fc1": "up", "fc2": "down"}
 FP8_BY_MATRIX = dataclasses.replace(formats.FP8, block=(WHOLE, WHOLE))
 FP8_BY_ROW = dataclasses.replace(formats.FP8, block=(1, WHOLE))
 # Our name for a matrix and their names for it, to its format. None is the model's dtype.
@@ -132,25 +134,48 @@ def _mlx_format(stated: Fields) -> Format:
     return named[mode]
 
 
+def _mlx_entries(stated: Fields) -> Fields:
+    """Those for single modules. A layer's stack of experts has many names, which become one here."""
+
+    def unified(found: re.Match[str]) -> str:
+        return f"{found[1]}.mlp.experts.{MLX_EXPERT_PARTS.get(found[2], found[2].removesuffix('_proj'))}"
+
+    own = {name: value for name, value in stated.items() if isinstance(value, dict | bool)}
+    return {MLX_EXPERTS.sub(unified, PREFIX.sub("", name)): value for name, value in own.items()}
+
+
 def _mlx(stated: Fields) -> Rule:
     """It takes tables and the head too. Any module may have its own entry."""
-    own = {name: value for name, value in stated.items() if isinstance(value, dict | bool)}
+    own = _mlx_entries(stated)
     listed, usual = Modules(own), _mlx_format(stated)
 
     def rule(ours: str, theirs: list[str]) -> Format | None:
-        entry = own.get(
-            listed.find([re.sub(r"experts\.0", "switch_mlp", name) for name in theirs]) or "", True
-        )
+        if ours.startswith("mlp.experts."):
+            theirs = [".".join([*theirs[0].split(".")[:2], ours])]
+        entry = own.get(listed.find(theirs) or "", True)
         return _mlx_format(entry) if isinstance(entry, dict) else usual if entry else None
 
     return rule
 
 
+def _require_mlx_entries_known(stated: Fields, family: Family) -> None:
+    known = {
+        name for ours in NAMES | family.names for name in (f"layers.0.{ours}", *family.spellings(ours, 0))
+    }
+    for name, entry in _mlx_entries(stated).items():
+        differs = isinstance(entry, dict) and _mlx_format(entry) != _mlx_format(stated)
+        if differs and name.startswith("layers.") and re.sub(r"\d+", "0", name, count=1) not in known:
+            raise Unsupported(f"it gives other settings to {name}, which tokattn cannot place")
+
+
+def _type_name(scheme: Mapping[str, Any]) -> str:
+    return f"{'fp' if scheme.get('type') == 'float' else 'int'}{scheme.get('num_bits')}"
+
+
 def _compressed_format(group: Fields) -> Format | None:
     if not (weights := group.get("weights")):
         return None
-    bits, is_float = _bits(weights, "num_bits"), weights.get("type") == "float"
-    size, name = weights.get("group_size"), f"{'fp' if is_float else 'int'}{bits}"
+    bits, size, name = _bits(weights, "num_bits"), weights.get("group_size"), _type_name(weights)
     microscaled = {("fp4", 16): formats.NVFP4, ("fp4", 32): formats.MXFP4, ("fp8", 32): formats.MXFP8}
     if not (format := microscaled.get((name, size or 0))):
         block = (
@@ -160,13 +185,17 @@ def _compressed_format(group: Fields) -> Format | None:
         )
         block = _block(weights["block_structure"]) if weights.get("block_structure") else block
         zero_point = 0 if weights.get("symmetric", True) else bits
-        format = Format(name, bits, block, 16 + zero_point, name if name in formats.ARITHMETIC else None)
-    return format if group.get("input_activations") else format.weights_only()
+        format = Format(name, bits, block, 16 + zero_point)
+    # Weights are brought to the activations' type.
+    arithmetic = _type_name(group["input_activations"]) if group.get("input_activations") else None
+    return dataclasses.replace(format, arithmetic=arithmetic if arithmetic in formats.ARITHMETIC else None)
 
 
 def _compressed_tensors(stated: Fields) -> Rule:
     if (stated.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise Unsupported("it is also stored sparsely")
+    if stated.get("format") == "dense":  # rounded, but saved at full width
+        return lambda ours, theirs: None
     if not (groups := stated.get("config_groups")):
         if stated.get("kv_cache_scheme"):
             return lambda ours, theirs: None
@@ -256,7 +285,7 @@ def declared(stated: Fields, beside: Fields | None) -> Fields | None:
 def _cache_dtype(stated: Fields) -> str | None:
     scheme = stated.get("kv_cache_quant_algo") or stated.get("kv_cache_scheme")
     if isinstance(scheme, Mapping):
-        scheme = f"{'fp' if scheme.get('type') == 'float' else 'int'}{scheme.get('num_bits')}"
+        scheme = _type_name(scheme)
     return str(scheme).lower() if str(scheme).lower() in ("fp8", "int8") else None
 
 
@@ -276,13 +305,17 @@ def _by_matrix(stated: Fields, rule: Rule, family: Family) -> Callable[[int | No
     return in_layer
 
 
-def quantization(stated: Fields, family: Family, layers: int) -> Quantization:
+def quantization(stated: Fields, family: Family, layers: int, has_experts: bool) -> Quantization:
     """One that cannot be read says why, since only counting it as stored depends on that."""
     method = str(stated["quant_method"] or "method not stated").lower()
     unknown = functools.partial(Quantization, method)
     if method not in METHODS:
         return unknown(unknown=f"tokattn does not know its method ({method})")
+    if method == "bitsandbytes" and has_experts:
+        return unknown(unknown="its config does not say whether bitsandbytes took the experts")
     try:
+        if method == "mlx":
+            _require_mlx_entries_known(stated, family)
         in_layer = _by_matrix(stated, METHODS[method](stated), family)
         by_layer = repeating(list(map(in_layer, range(layers))))
         return Quantization(method, by_layer, in_layer(None), cache=_cache_dtype(stated))

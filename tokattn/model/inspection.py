@@ -62,6 +62,7 @@ def applied(config: ModelConfig) -> Applied:
     """It runs users' modules, but never the parts of the softmax layer."""
     variants = _variants(config)
     grouped = any(_uses_kv_heads(variant, config) for variant in variants)
+    grouped &= all(own.kv_heads == config.kv_heads for _, own in config.mixers)  # or no one count is true
     placed = config.position in IN_EMBEDDING or any(_uses_position(variant, config) for variant in variants)
     return Applied(
         config.kv_heads if grouped else None, config.position if placed else None, stored_dtype(config)

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from tokattn import configs
 from tokattn.attention import kernels, pattern
 from tokattn.attention.softmax_variant import Softmax
+from tokattn.attention.variant import Variant
 from tokattn.attention.variants.full import full
 from tokattn.attention.variants.latent import Latent
 from tokattn.errors import Unreachable, Unsupported, UserError, first_line, require_count
@@ -33,6 +34,10 @@ from tokattn.theory.rope import Llama3Scaling
 
 # What may change under trained weights: none of these alters what a weight means.
 RUNTIME_SETTINGS = ("name", "dtype", "cache_dtype", "kernel", "attention", "tokenizer")
+REBUILT = (
+    "This is another model: its latent or recurrent layers are rebuilt as ordinary attention. With its real "
+    "weights they would stay. To cost that, name each layer's attention, as in 'latent&h2o'."
+)
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -51,9 +56,12 @@ class Source:
         old = self.config
         for key in settings:
             old.require_uniform(key)
+        if "attention" in settings:
+            asked = pattern.resolve(settings["attention"] or full) or (full,)
+            settings["attention"] = fitted = _within_own_layers(asked, old)
+            if fitted != asked and not self.location:
+                settings |= {"attention": asked, "notes": (*old.caveats.notes, REBUILT)}
         config = _checked(old.settings | settings)
-        if self.location:
-            config = _within_own_layers(config, old)
         if self.location and not _same_weights(config, old):
             label = pattern.label(cast(pattern.Pattern, config.attention))
             raise UserError(f"attention {label} needs other weights than {old.name} has: use a preset")
@@ -107,20 +115,31 @@ def _require_readable(config: ModelConfig) -> None:
         )
 
 
-def _within_own_layers(config: ModelConfig, old: ModelConfig) -> ModelConfig:
+def _within_own_layers(asked: pattern.Pattern, old: ModelConfig) -> pattern.Pattern:
     """A mask or another part goes into a checkpoint's latent layers, and passes over its recurrent ones."""
 
     def fitted(new: Any, own: Any) -> Any:
-        if type(new) is not Softmax or not own.is_built_in:
+        if type(new) is not Softmax or not (own and own.is_built_in):
             return new
         if isinstance(own, Softmax):
             return dataclasses.replace(own, parts=new.parts) if type(own) is Latent else new
         return own if own.weights_prefix != new.weights_prefix and has_softmax else new
 
     has_softmax = any(isinstance(own, Softmax) for own in old.attention)
-    asked = [spec.mixer for spec in config.layer_specs]
-    layers = list(map(fitted, asked, (spec.mixer for spec in old.layer_specs)))
-    return config if layers == asked else config.changed(attention=repeating(layers))
+    repeated = [asked[layer % len(asked)] for layer in range(old.layers)]
+    layers = list(map(fitted, repeated, (spec.mixer for spec in old.layer_specs)))
+    return asked if layers == repeated else repeating(layers)
+
+
+def _require_caches_shareable(config: ModelConfig) -> None:
+    for spec in config.layer_specs if config.details.by_layer else ():
+        if (lender := spec.config.details.kv_from) is not None:
+            variant = cast(Variant, spec.mixer)
+            if not variant.can_share_cache or variant != config.layer_specs[lender].mixer:
+                raise Unsupported(
+                    f"{config.name}'s last layers read earlier layers' caches, which attention "
+                    f"{variant.name} cannot do here: give both the same mask, score function or storage"
+                )
 
 
 def _same_weights(config: ModelConfig, other: ModelConfig) -> bool:
@@ -193,6 +212,7 @@ def _checked(settings: Mapping[str, Any]) -> ModelConfig:
     fields["attention"] = pattern.resolve(fields.get("attention") or full) or (full,)
     config = ModelConfig.of(**fields)
     kernels.require_known(config.kernel)
+    _require_caches_shareable(config)
     return config
 
 

@@ -122,24 +122,33 @@ class Transformer(nnx.Module):
         return x
 
     def hidden(
-        self, tokens: Int[Array, "B T"], span: Span, cache: Cache | None = None
+        self, tokens: Int[Array, "B T"], span: Span, cache: Cache | None = None, last_only: bool = False
     ) -> tuple[Float[Array, "B T D"], Cache | None]:
-        """The last layer's output. It checks nothing: callers check lengths and ids on the host."""
+        """The last layer's output. It checks nothing: callers check lengths and ids on the host.
+
+        With `last_only`, it is that of each row's last token.
+        """
         with jax.named_scope("embed"):
             x = self.embed(tokens, span.positions)
-            own_inputs = self.layer_inputs(tokens, x) if self.layer_inputs else [None] * len(self.blocks)
+            own_inputs: list[Any] = (
+                list(self.layer_inputs(tokens, x)) if self.layer_inputs else [None] * len(self.blocks)
+            )
         blocks = for_length(self, cache.capacity if cache else span.width).blocks
-        caches = []
+        caches, stop = [], span.stop
         lent: dict[int, PyTree] = {}
         for index, (block, spec) in enumerate(zip(blocks, self.config.layer_specs, strict=True)):
             details, held = spec.config.details, cache.layers[index] if cache else None
             if details.kv_from is not None:
                 held = lent[details.kv_from]
+                if last_only and span.width > 1:  # no later layer writes a cache, so no other token matters
+                    x, own_inputs = jax.tree.map(span.last_of, (x, own_inputs))
+                    span = Span(stop - 1, jnp.ones_like(stop), 1, fresh=False)
             x, held = block(mesh.split(x, "data", "sequence"), span, held, own_inputs[index])
             if details.lends_kv:
                 held, lent[index] = held
             caches.append(held)
-        return x, cache and Cache(place_cache(tuple(caches)), mesh.split(span.stop), cache.capacity)
+        x = span.last_of(x) if last_only else x
+        return x, cache and Cache(place_cache(tuple(caches)), mesh.split(stop), cache.capacity)
 
     def logits(self, x: Float[Array, "*B D"]) -> Float[Array, "*B V"]:
         with jax.named_scope("head"):
@@ -177,14 +186,6 @@ def require_runnable(config: ModelConfig) -> None:
             f"{config.name} uses {', '.join(config.unimplemented)}, which the engine does not implement; "
             "+experiment=estimate can still cost it"
         )
-    for spec in config.layer_specs:
-        if (lender := spec.config.details.kv_from) is not None:
-            variant = cast(Variant, spec.mixer)
-            if not variant.can_share_cache or variant != config.layer_specs[lender].mixer:
-                raise Unsupported(
-                    f"{config.name}'s last layers read earlier layers' caches, which attention "
-                    f"{variant.name} cannot do here: give both the same mask, score function or storage"
-                )
 
 
 def require_positions(config: ModelConfig, length: int) -> None:

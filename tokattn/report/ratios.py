@@ -33,7 +33,9 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
     labels = notes.get("labels", {folder: folder for folder in facts})  # release 0.1 stored none
     baseline = labels[first]
     table = table.assign(label=table.folder.map(labels), verdict=list(map(verdict, table.itertuples())))
-    paired = table.dropna(subset="to_baseline_ratio")
+    paired, formats = table.dropna(subset="to_baseline_ratio"), notes.get("formats", {})
+    table["formats"] = table.folder.map(formats)
+    titled = f"{baseline} ({formats[first]})" if formats.get(first) else baseline
 
     folders = pd.DataFrame([row | {"folder": folder} for folder, row in facts.items()])
     differing = ["folder", *comparison.differing(facts.values())]
@@ -41,7 +43,7 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
         [*findings(paired, baseline), *gaps(table), *caveats(paired, notes, baseline)],
         [
             Table("folders", "The folders", folders, {name: name for name in differing}),
-            ratio_table(table.dropna(subset=["value", "baseline"]), baseline),
+            ratio_table(table.dropna(subset=["value", "baseline"]), titled),
         ],
         [chart(paired, baseline)] if len(paired) else [],
     )
@@ -148,6 +150,13 @@ def gaps(table: "pd.DataFrame") -> Iterator[str]:
 def caveats(paired: "pd.DataFrame", notes: Row, baseline: str) -> Iterator[str]:
     if unlabelled := [name for name in notes.get("circumstances", []) if f"{name}=" not in baseline]:
         yield f"The runs also differ in {', '.join(unlabelled)}: see the table of folders."
+    if len(set(formats := notes.get("formats", {}).values())) > 1:
+        each = (
+            f"{notes['labels'][name]} has {one}" for name, one in zip(notes["folders"], formats, strict=True)
+        )
+        yield f"The formats differ: {'; '.join(each)}."
+    for name in notes.get("unserved", ()):
+        yield f"The hardware cannot serve {notes['labels'][name]} at every point: its times suppose room."
     if once := int((paired.rounds == 1).sum()):
         yield f"{once} ratios rest on a time from one round, whose error bars leave out the machine's drift."
     other_data = {"data", "tokenizer"} & set(comparison.differing(notes["folders"].values()))
@@ -158,7 +167,9 @@ def caveats(paired: "pd.DataFrame", notes: Row, baseline: str) -> Iterator[str]:
 def ratio_table(rows: "pd.DataFrame", baseline: str) -> Table:
     values = {name: list(map(readable, rows.quantity, rows[name])) for name in ("value", "baseline")}
     ratios = {name: rows[name].map(times, na_action="ignore") for name in RATIOS}
-    headers = {name: name for name in ("quantity", "point", "folder", "label", "value", "baseline")}
+    headers = {
+        name: name for name in ("quantity", "point", "folder", "label", "formats", "value", "baseline")
+    }
     # A long label would make the numbers wrap, and the table of folders says the same.
     if rows.label.equals(rows.folder) or any(len(label) > LONGEST_TABLE_LABEL for label in rows.label):
         del headers["label"]

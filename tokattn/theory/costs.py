@@ -181,7 +181,10 @@ def peak_bytes(
 
 def serving_bytes(config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
     """Weights, every sequence's cache, and the more of two steps: a chunk of one prompt, or a token each."""
-    chunk = min(context, SERVING_CHUNK)
+    # A rule that acts once on a whole prompt must see all of it, and a server has a fused kernel.
+    takes_chunks = not any(mixer.refusal_for("prefill in chunks") for mixer in config.attention)
+    chunk = min(context, SERVING_CHUNK) if takes_chunks else context
+    config = config if config.kernel == "auto" else config.changed(kernel="auto")
     prefill = activations.prefill_bytes(config, chunk, 1, True, chip)
     decode = activations.prefill_bytes(config, 1, batch, True, chip)
     working = None if prefill is None or decode is None else max(prefill, decode)

@@ -213,7 +213,7 @@ def scratch_bytes(workload: Workload, chip: Chip) -> int:
     in_place = workload.dtype == "float32" and chip.is_at_least(AMPERE)  # the softmax, over its scores
     scores = one_block(workload) * (SCORE_BYTES if in_place else naive.score_bytes(workload, chip))
     running_sums = workload.heads * (rows * workload.value_dim + workload.queries) * SCORE_BYTES
-    # A block of Q, and one of K or V, with the heads first. An accelerator turns K, V and the output round whole.
+    # A block of Q, and one of K or V, with the heads first. An accelerator turns K, V and the output whole.
     blocks = workload.heads * rows * workload.key_dim + workload.kv_heads * columns * workload.value_dim
     query_bytes = workload.queries * workload.heads * workload.key_dim * workload.item_bytes
     copies = 0 if chip == CPU else workload.input_bytes - query_bytes + workload.output_bytes
