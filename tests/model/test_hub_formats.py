@@ -157,6 +157,19 @@ def test_an_estimate_says_when_attention_makes_another_model():
     )
 
 
+@pytest.mark.parametrize("name", ["native", "gated_delta"])
+def test_a_hybrids_recurrent_layers_can_be_kept(name):
+    own = tokattn.estimate("qwen3.5-27b", context=4096)
+    windowed = tokattn.estimate("qwen3.5-27b", context=4096, attention=[*3 * [name], "sliding"], window=96)
+    assert (windowed.params, windowed.notes) == (own.params, ())
+    assert own.kv_bytes - windowed.kv_bytes == 4000 * 65536
+
+
+def test_what_fits_in_one_pass_can_be_served():
+    found = tokattn.estimate("qwen3.5-27b", context=2100)
+    assert found.serving_bytes <= found.peak_bytes
+
+
 def test_a_dtype_beside_a_format_is_that_of_the_rest(cost):
     found = cost({"quantization_config": {"quant_method": "fp8"}}, weight_format="native", dtype="float32")
     assert found.weights_bytes == MATRICES * (ENTRIES + 4) + 4 * (2 * TABLE + NORMS)

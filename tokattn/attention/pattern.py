@@ -1,6 +1,7 @@
 """From whatever users name attention by, to the variants that repeat down a model's layers."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 import sys
@@ -17,6 +18,14 @@ from tokattn.attention.variant import Variant
 from tokattn.errors import Unsupported, UserError, first_line
 
 Pattern = tuple[Variant, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Native(Variant):
+    """`native` within a list: whatever the model has on that layer."""
+
+
+OWN = Native()
 
 
 def resolve(attention: Any, folders: Sequence[Path] = ()) -> Pattern:
@@ -38,7 +47,7 @@ def resolve(attention: Any, folders: Sequence[Path] = ()) -> Pattern:
         case Mapping() if not attention:
             return ()
         case [_, *_]:
-            return tuple(variant for item in attention for variant in resolve(item, folders))
+            return tuple(variant for item in attention for variant in resolve(item, folders) or (OWN,))
         case type() if issubclass(attention, Variant):
             return (attention(),)
         case _ if callable(attention) and not isinstance(attention, type):

@@ -91,7 +91,7 @@ def formats(run: Run) -> str | None:
     weights, cache = (
         "/".join(run.table[name].dropna().unique()) for name in ("weight_format", "cache_dtype")
     )
-    return f"weights in {weights}, cache in {cache}"
+    return f"{run.table.model.iloc[0]} in {weights}, cache {cache}"
 
 
 def read_folders(names: Sequence[str], output: Path) -> dict[str, Results]:
@@ -124,6 +124,8 @@ def quantities(wanted: Any, runs: Sequence[Run]) -> list[str]:
     compiled = COMPILED if any("target" in run.table for run in runs) else ()
     measured = [name for name in (*TIMES, *SIZES, *compiled, *SCORES) if name in shared]
     by_formula = [name for name in FORMULAS if name in shared]
+    if "serving_bytes" in by_formula:
+        by_formula.remove("peak_predicted_bytes")
     chosen = (measured or by_formula) if wanted is None else list(dict.fromkeys(as_list(wanted)))
     if unknown := [name for name in chosen if name not in shared]:
         raise UserError(f"{unknown[0]} is not in every folder: set quantities=[...] from {', '.join(shared)}")

@@ -49,6 +49,7 @@ def estimate(
     config = Source(own).changed(**settings, attention=variants, kernel=kernel).config
     if kv_heads is not None:
         require_count(kv_heads=kv_heads)
+        config.require_uniform("kv_heads")
         require_kv_heads_matter([config])
         config = Source(config).changed(kv_heads=int(kv_heads)).config
     return estimate_config(with_format(config, weight_format, dtype is not None), device, context, batch)

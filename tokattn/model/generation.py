@@ -1,7 +1,7 @@
 """Prefill and decoding. The whole decode loop runs on the device, and lengths are bucketed."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -14,7 +14,7 @@ from tokattn.attention import mesh, pattern
 from tokattn.attention.positions import Span
 from tokattn.devices import platform
 from tokattn.devices.matmul import STREAMING_OPTIONS, streaming
-from tokattn.errors import UserError, first_line, require_count
+from tokattn.errors import UserError, require_count
 from tokattn.model import texts
 from tokattn.model.sampling import Sampler
 from tokattn.model.transformer import Cache, Transformer, checked_tokens, for_length, require_positions
@@ -138,6 +138,10 @@ def pack(
 ) -> tuple[Int[np.ndarray, "B T"], Int[np.ndarray, "B"]]:
     """Prompts of any lengths as one right-padded array, with each row's real length."""
     listed = np.atleast_1d(prompts) if not isinstance(prompts, list | tuple) else prompts
+    if any(np.isscalar(prompt) or isinstance(prompt, Mapping) for prompt in listed):
+        raise UserError(
+            "tokens must be one list of ids for each prompt, such as [[5, 6, 7]]; generate also takes texts"
+        )
     rows = [checked_tokens(model.config, prompt, ndim=1) for prompt in listed]
     if not rows:
         raise UserError("tokens must hold at least one prompt")
@@ -182,7 +186,9 @@ def _is_stop(config: ModelConfig, stop_tokens: Iterable[int] | int | None) -> Bo
             np.arange(config.vocab_size), checked_tokens(config, np.ravel(ids), ndim=1) if ids else []
         )
     except ValueError as error:
-        raise UserError(f"stop_tokens must be token ids, such as [2]: {first_line(error)}") from error
+        raise UserError(
+            f"stop_tokens must be token ids from 0 to {config.vocab_size - 1}, such as [2]"
+        ) from error
 
 
 def generate(

@@ -1,8 +1,12 @@
 """Reads a Hugging Face `config.json`. `AutoConfig` fills in each family's defaults; no hub code runs."""
 
+import contextlib
 import copy
 import json
+import logging
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +37,25 @@ def read_config(path: Path, name: str) -> ModelConfig:
     return from_stated(read_json(path), name, str(path), read_json(beside) if has_own_file else None)
 
 
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers warns about settings of published models, in words that read as errors."""
+    loggers = [
+        logging.getLogger(f"transformers.{name}") for name in ("modeling_rope_utils", "configuration_utils")
+    ]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
 def from_stated(stated: Fields, name: str, where: str, quantization: Fields | None = None) -> ModelConfig:
     try:
-        with without_torch():
+        with without_torch(), _quiet():
             return _model(stated, name, quantization)
     except UserError as error:
         raise type(error)(f"{where}: {error}") from error
@@ -86,10 +106,13 @@ def _model(stated: Fields, name: str, quantization: Fields | None) -> ModelConfi
         "heads": first.num_attention_heads,
         "max_context": getattr(text, "max_position_embeddings", None),
         "tied_embeddings": bool(ties.tie_word_embeddings),
-        "notes": tuple(hub_checks.notes(stated, hub_checks.defaulted(first, own))),
     } | family.read(text)
+    has_experts = bool(fields.get("experts"))
+    defaults = [
+        key for key in hub_checks.defaulted(first, own) if has_experts or not re.search("expert|moe", key)
+    ]
+    fields["notes"] = tuple(hub_checks.notes(stated, defaults))
     if declared := hub_formats.declared(stated, quantization):
-        has_experts = bool(fields.get("experts"))
         fields["quantization"] = hub_formats.quantization(
             declared, family, text.num_hidden_layers, has_experts
         )

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +16,9 @@ from tokattn.attention import kernels, pattern
 from tokattn.attention.softmax_variant import Softmax
 from tokattn.attention.variant import Variant
 from tokattn.attention.variants.full import full
+from tokattn.attention.variants.gated_delta import GatedDelta
 from tokattn.attention.variants.latent import Latent
+from tokattn.attention.variants.mamba2 import Mamba2
 from tokattn.errors import Unreachable, Unsupported, UserError, first_line, require_count
 from tokattn.families.pieces import repeating
 from tokattn.model import trained_config
@@ -36,7 +38,7 @@ from tokattn.theory.rope import Llama3Scaling
 RUNTIME_SETTINGS = ("name", "dtype", "cache_dtype", "kernel", "attention", "tokenizer")
 REBUILT = (
     "This is another model: its latent or recurrent layers are rebuilt as ordinary attention. With its real "
-    "weights they would stay. To cost that, name each layer's attention, as in 'latent&h2o'."
+    "weights they would stay. To keep a layer, list it as native: attention=[native,native,native,sliding]."
 )
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -57,7 +59,7 @@ class Source:
         for key in settings:
             old.require_uniform(key)
         if "attention" in settings:
-            asked = pattern.resolve(settings["attention"] or full) or (full,)
+            asked = _by_layer(_own_if_meant, pattern.resolve(settings["attention"] or full) or (full,), old)
             settings["attention"] = fitted = _within_own_layers(asked, old)
             if fitted != asked and not self.location:
                 settings |= {"attention": asked, "notes": (*old.caveats.notes, REBUILT)}
@@ -115,20 +117,31 @@ def _require_readable(config: ModelConfig) -> None:
         )
 
 
+def _by_layer(choose: Callable[[Any, Any], Any], asked: pattern.Pattern, old: ModelConfig) -> pattern.Pattern:
+    """Chooses on each layer between what is asked for and what the model has there."""
+    repeated = [asked[layer % len(asked)] for layer in range(old.layers)]
+    layers = [choose(new, old.attention[layer % len(old.attention)]) for layer, new in enumerate(repeated)]
+    return asked if layers == repeated else repeating(layers)
+
+
+def _own_if_meant(new: Variant, own: Variant) -> Variant:
+    """A recurrence that is only named keeps the sizes that the model gives it."""
+    is_bare_name = type(new) is type(own) and new in (GatedDelta(), Mamba2())
+    return own if new == pattern.OWN or is_bare_name else new
+
+
 def _within_own_layers(asked: pattern.Pattern, old: ModelConfig) -> pattern.Pattern:
     """A mask or another part goes into a checkpoint's latent layers, and passes over its recurrent ones."""
 
     def fitted(new: Any, own: Any) -> Any:
-        if type(new) is not Softmax or not (own and own.is_built_in):
+        if type(new) is not Softmax or not own.is_built_in:
             return new
         if isinstance(own, Softmax):
             return dataclasses.replace(own, parts=new.parts) if type(own) is Latent else new
         return own if own.weights_prefix != new.weights_prefix and has_softmax else new
 
     has_softmax = any(isinstance(own, Softmax) for own in old.attention)
-    repeated = [asked[layer % len(asked)] for layer in range(old.layers)]
-    layers = list(map(fitted, repeated, (spec.mixer for spec in old.layer_specs)))
-    return asked if layers == repeated else repeating(layers)
+    return _by_layer(fitted, asked, old)
 
 
 def _require_caches_shareable(config: ModelConfig) -> None:
@@ -209,7 +222,8 @@ def _checked(settings: Mapping[str, Any]) -> ModelConfig:
             raise UserError(f"{flag}={fields[flag]!r} must be true or false")
     if fields.get("tokenizer") is not None:
         fields["tokenizer"] = str(fields["tokenizer"])
-    fields["attention"] = pattern.resolve(fields.get("attention") or full) or (full,)
+    variants = pattern.resolve(fields.get("attention") or full) or (full,)
+    fields["attention"] = tuple(full if one == pattern.OWN else one for one in variants)
     config = ModelConfig.of(**fields)
     kernels.require_known(config.kernel)
     _require_caches_shareable(config)

@@ -35,10 +35,12 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
     table = table.assign(label=table.folder.map(labels), verdict=list(map(verdict, table.itertuples())))
     paired, formats = table.dropna(subset="to_baseline_ratio"), notes.get("formats", {})
     table["formats"] = table.folder.map(formats)
-    titled = f"{baseline} ({formats[first]})" if formats.get(first) else baseline
+    titled = f"{baseline}: {formats[first]}" if formats.get(first) else baseline
 
     folders = pd.DataFrame([row | {"folder": folder} for folder, row in facts.items()])
     differing = ["folder", *comparison.differing(facts.values())]
+    if len({one.get("model") for one in facts.values()}) == len(facts) and formats.get(first):
+        differing = [name for name in differing if not name.startswith("model.")]  # their names say it all
     return Report(
         [*findings(paired, baseline), *gaps(table), *caveats(paired, notes, baseline)],
         [
@@ -150,13 +152,10 @@ def gaps(table: "pd.DataFrame") -> Iterator[str]:
 def caveats(paired: "pd.DataFrame", notes: Row, baseline: str) -> Iterator[str]:
     if unlabelled := [name for name in notes.get("circumstances", []) if f"{name}=" not in baseline]:
         yield f"The runs also differ in {', '.join(unlabelled)}: see the table of folders."
-    if len(set(formats := notes.get("formats", {}).values())) > 1:
-        each = (
-            f"{notes['labels'][name]} has {one}" for name, one in zip(notes["folders"], formats, strict=True)
-        )
-        yield f"The formats differ: {'; '.join(each)}."
+    if len({one and one.rpartition(" in ")[2] for one in notes.get("formats", {}).values()}) > 1:
+        yield f"The formats differ: {'; '.join(filter(None, notes['formats'].values()))}."
     for name in notes.get("unserved", ()):
-        yield f"The hardware cannot serve {notes['labels'][name]} at every point: its times suppose room."
+        yield f"The hardware cannot serve {notes['labels'][name]} at every point: it lacks the memory."
     if once := int((paired.rounds == 1).sum()):
         yield f"{once} ratios rest on a time from one round, whose error bars leave out the machine's drift."
     other_data = {"data", "tokenizer"} & set(comparison.differing(notes["folders"].values()))

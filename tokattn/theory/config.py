@@ -93,6 +93,12 @@ class Runtime:
     weight_format: str | None = None  # costed, never run; None: every weight is in dtype
 
     def __post_init__(self) -> None:
+        if self.dtype in WEIGHT_FORMATS:
+            raise UserError(
+                f"unknown dtype {self.dtype!r}: to cost weights in it, give estimate a weight_format"
+            )
+        if self.weight_format in list(ITEM_BYTES):
+            raise UserError(f"weight_format is for narrow formats: write dtype={self.weight_format}")
         if self.weight_format is not None:
             require_choice("weight_format", self.weight_format, WEIGHT_FORMATS)
         require_choice("dtype", self.dtype, ITEM_BYTES)

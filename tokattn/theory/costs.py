@@ -188,7 +188,8 @@ def serving_bytes(config: ModelConfig, context: int, batch: int, chip: Chip) -> 
     prefill = activations.prefill_bytes(config, chunk, 1, True, chip)
     decode = activations.prefill_bytes(config, 1, batch, True, chip)
     working = None if prefill is None or decode is None else max(prefill, decode)
-    return _total(weight_bytes(config), kv_bytes(config, context, batch), working)
+    chunked = _total(weight_bytes(config), kv_bytes(config, context, batch), working)
+    return chunked and min(chunked, peak_bytes(config, context, batch, chip=chip) or chunked)
 
 
 def _total(*parts: int | None) -> int | None:
