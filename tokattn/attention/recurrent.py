@@ -35,6 +35,8 @@ class Recurrent(Projected):
     # `update_chunk` then takes `real` last, which is false for padding, and keeps padding out of the state.
     masks_padding: ClassVar[bool] = False
 
+    is_recurrent = True
+
     def __post_init__(self) -> None:
         require_count(chunk=self.chunk)
 

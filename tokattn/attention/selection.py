@@ -64,8 +64,9 @@ class Selection(Part):
     def rank(
         self, queries: PyTree, summaries: Float[Array, "blocks X"], params: PyTree
     ) -> Float[Array, "blocks"]:
-        wide = jax.tree.map(lambda x: x.astype(jnp.float32), (queries, summaries))
-        ranks = self.call(*wide, params=params)
+        if not self.has("index"):  # an index has a key for every token, so a wider copy would be large
+            queries, summaries = jax.tree.map(lambda x: x.astype(jnp.float32), (queries, summaries))
+        ranks = self.call(queries, summaries, params=params)
         self.require_shape(ranks, (len(summaries),), "one number for each summary")
         return jnp.clip(ranks.astype(jnp.float32), HIDDEN, -HIDDEN)
 

@@ -149,6 +149,9 @@ class Softmax(Variant):
     def heads(self, config: ModelConfig, prompt: bool) -> Heads:
         return Heads(config.kv_heads, config.head_dim, config.value_dim)
 
+    def cache_heads(self, config: ModelConfig) -> int:
+        return self.heads(config, prompt=False).kv_heads
+
     def vector_sizes(self, config: ModelConfig) -> tuple[int, ...]:
         """What a token adds to each KV head's cache."""
         return config.head_dim, config.value_dim

@@ -52,6 +52,7 @@ class Variant:
     # For built-in variants. What a user's layer uses is found by tracing it.
     uses_kv_heads: ClassVar[bool] = True
     ignored_positions: ClassVar[tuple[str, ...]] = ()
+    is_recurrent: ClassVar[bool] = False  # which kind of kernel its time is predicted as
     rotates_heads: ClassVar[bool] = True  # False if RoPE applies to vectors of another size
     weights_prefix: ClassVar[str] = "attention"  # of its weights' names in a family's weight map
 
@@ -136,6 +137,10 @@ class Variant:
 
     def cache_bytes(self, config: ModelConfig, context: int) -> int | None:
         return None
+
+    def cache_heads(self, config: ModelConfig) -> int:
+        """The parts into which devices can divide its cache."""
+        return config.kv_heads if self.uses_kv_heads else config.heads
 
     def cache_traffic_bytes(self, config: ModelConfig, start: int, stop: int) -> int | None:
         """The part of the cache that the tokens at start..stop-1 must read or write. By default, all."""

@@ -30,8 +30,10 @@ TIME = {
     "kv_measured_bytes": "KV cache",
     "attention_s": "attention alone",
     "prefill_s": "prefill",
+    "prefill_predicted_s": "predicted",
     "prefill_compute_share": "of peak compute",
     "decode_per_token_s": "decode a token",
+    "decode_per_token_predicted_s": "predicted",
     "decode_bandwidth_share": "of peak bandwidth",
 }
 TRAINING = {
@@ -156,8 +158,17 @@ def time_chart(parts: figures.Series) -> Chart:
     for ax, name, title in zip(
         axes, TIMINGS, ["Attention, one layer", "Prefill", "Decode, one token"], strict=True
     ):
-        figures.scaling(ax, parts, "context", title, f"{name}_s", predicted=f"{name}_roofline_s")
-    figures.legend(figure, [label for label, _ in parts], predicted="roofline", measured="measured")
+        figures.scaling(
+            ax,
+            parts,
+            "context",
+            title,
+            f"{name}_s",
+            predicted=f"{name}_roofline_s",
+            dashed=f"{name}_predicted_s",
+        )
+    marks = {"promised": "predicted"} if any("prefill_predicted_s" in part for _, part in parts) else {}
+    figures.legend(figure, [label for label, _ in parts], predicted="roofline", measured="measured", **marks)
     return Chart("time", "Median times. Bars show where another run's median should fall.", figure)
 
 
@@ -174,7 +185,7 @@ EXPERIMENT = sweep.Sweep(
         "kv_predicted_bytes",
         *MEMORY,
         "peak_method",
-        *TIME,
+        *(column for column in TIME if "_predicted_" not in column),
         "longest_context_tokens",
     ),
 )

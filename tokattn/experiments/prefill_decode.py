@@ -15,6 +15,7 @@ from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row
 from tokattn.report import compiled, figures, summary
 from tokattn.report.content import Chart, Report
+from tokattn.report.serving import LIST_PRICE_RATIO
 from tokattn.runner import axes, sweep
 from tokattn.runner.experiment import CompileOnly, Plan
 from tokattn.runner.request import Request
@@ -24,11 +25,12 @@ from tokattn.units import human
 if TYPE_CHECKING:
     import pandas as pd
 
-LIST_PRICE_RATIO = 5  # Anthropic's output price over its input price
 LARGEST_BATCH = 2**20  # past this, the weights are a rounding error beside the caches
 HEADERS = {
     "prefill_s": "first token",
+    "prefill_predicted_s": "predicted",
     "decode_per_token_s": "each later token",
+    "decode_per_token_predicted_s": "predicted",
     "output_to_input_ratio": "output to input",
     "prefill_compute_share": "prefill: of peak compute",
     "decode_bandwidth_share": "decode: of peak bandwidth",
@@ -161,7 +163,7 @@ EXPERIMENT = sweep.Sweep(
         compile_only.whole_model, lambda table, description: compiled.report(table, "batch", WORK)
     ),
     settings=PrefillDecodeSettings,
-    columns=(*HEADERS, "compute_bound_batch", "decode_flops"),
+    columns=(*(name for name in HEADERS if "_predicted_" not in name), "compute_bound_batch", "decode_flops"),
     unused=("mesh",),
     public_settings=(*sweep.PUBLIC_SETTINGS, "hourly_price_usd"),
 )

@@ -71,6 +71,9 @@ class Compressed(Variant):
     def projection_flops(self, config: ModelConfig) -> int:
         return token_flops(self.matrices(config))
 
+    def cache_heads(self, config: ModelConfig) -> int:
+        return 1
+
     def cache_bytes(self, config: ModelConfig, context: int) -> int:
         recent = min(context, self.window) * blocks.vector_bytes(config.head_dim, config.stored_dtype)
         if not self.rate:

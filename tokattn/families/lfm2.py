@@ -20,6 +20,7 @@ class ShortConvolution(Variant):
     bias: bool
 
     uses_kv_heads = False
+    is_recurrent = True
     ignored_positions = ("rope", "alibi", "none")
     weights_prefix = "recurrent"
 

@@ -55,7 +55,7 @@ def formulas(point: ModelPoint) -> Row:
     row = predictions.model_columns(point)
     if point.mesh.devices > 1:  # the peak's formula, like attention alone and the ceilings, is of one device
         return row | {"peak": Size("predicted", None)}
-    return row | predictions.attention_columns(point)
+    return row | predictions.attention_columns(point) | predictions.time_columns(point)
 
 
 def inference(point: ModelPoint, bench: Bench, attention: bool = True) -> Generator[Row, None, Row]:

@@ -14,6 +14,7 @@ from tokattn.model import inspection
 from tokattn.model.source import Source
 from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
+from tokattn.theory.hardware import Hardware
 
 
 def kernel_label(config: ModelConfig, context: int, chip: Chip) -> str:
@@ -38,6 +39,7 @@ class ModelPoint(Point):
     training: bool = False
     profile: bool = False
     mesh: MeshSettings = field(default_factory=MeshSettings)
+    hardware: Hardware | None = None  # whose constants predict its times
     label: str = ""  # a folder's name, made of the axes that vary in its run
     refusal: str | None = None  # how its kernel failed the check on this device
 

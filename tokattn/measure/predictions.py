@@ -3,6 +3,7 @@
 from tokattn.measure.model_point import ModelPoint
 from tokattn.measure.quantities import Row, Size
 from tokattn.theory import costs
+from tokattn.theory.times.prediction import Deployment, predict
 
 
 def times(batch: int, each: int | None) -> int | None:
@@ -16,6 +17,13 @@ def attention_columns(point: ModelPoint) -> Row:
         "attention": Size("predicted", variant.attention_bytes(config, context, point.batch, point.chip)),
         "attention_flops": times(point.batch, variant.flops(config, 0, context)),
     }
+
+
+def time_columns(point: ModelPoint) -> Row:
+    if point.hardware is None or not point.cached:
+        return {}
+    predicted = vars(predict(point.config, point.hardware, point.context, point.batch, Deployment()))
+    return {name: value for name, value in predicted.items() if "_predicted_" in name}
 
 
 def model_columns(point: ModelPoint) -> Row:

@@ -15,6 +15,8 @@ from tokattn.theory import costs
 from tokattn.theory.config import ModelConfig
 from tokattn.theory.estimate import Estimate
 from tokattn.theory.hardware import Hardware
+from tokattn.theory.node import Node
+from tokattn.theory.times.prediction import Deployment
 
 
 def estimate(
@@ -26,6 +28,11 @@ def estimate(
     weight_format: str | None = None,
     cache_dtype: str | None = None,
     hardware: str | Mapping[str, Any] = "h100",
+    tensor: int = 1,
+    expert: int = 1,
+    concurrency: int | None = None,
+    new_tokens: int | None = None,
+    hourly_price_usd: float | None = None,
     attention: Any = "native",
     window: int | None = None,
     kv_heads: int | None = None,
@@ -37,7 +44,11 @@ def estimate(
     `hardware` is a preset's name, or a dict with a preset's keys. Weights count as they are stored,
     unless `weight_format` or `dtype` says otherwise. `attention`, `window` and `kv_heads` ask what the model
     would cost if it were built with those. Other keywords are settings of the variant.
+
+    `tensor` is the number of devices, and `expert` the groups of them that divide the experts. With
+    `concurrency` or `new_tokens` it also predicts a server, for prompts of `context` tokens.
     """
+    use = deployment(Node(tensor, expert), concurrency, new_tokens, hourly_price_usd)
     device = Hardware.of(hardware if isinstance(hardware, Mapping) else configs.read("hardware", hardware))
     own = find(source).config
     variants = pattern.resolve(attention or "native") or cast(pattern.Pattern, own.attention)
@@ -52,7 +63,15 @@ def estimate(
         config.require_uniform("kv_heads")
         require_kv_heads_matter([config])
         config = Source(config).changed(kv_heads=int(kv_heads)).config
-    return estimate_config(with_format(config, weight_format, dtype is not None), device, context, batch)
+    return estimate_config(with_format(config, weight_format, dtype is not None), device, context, batch, use)
+
+
+def deployment(
+    node: Node, concurrency: int | None, new_tokens: int | None, price: float | None
+) -> Deployment:
+    if new_tokens is None:
+        return Deployment(node, concurrency, hourly_price_usd=price)
+    return Deployment(node, 1 if concurrency is None else concurrency, new_tokens, price)
 
 
 def with_format(config: ModelConfig, weight_format: str | None, has_dtype: bool) -> ModelConfig:
@@ -62,11 +81,13 @@ def with_format(config: ModelConfig, weight_format: str | None, has_dtype: bool)
     )
 
 
-def estimate_config(config: ModelConfig, hardware: Hardware, context: int, batch: int) -> Estimate:
+def estimate_config(
+    config: ModelConfig, hardware: Hardware, context: int, batch: int, use: Deployment
+) -> Estimate:
     """Every formula, with users' masks as they are now and the dtype that the cache really has."""
     variants = [one.with_mask_pinned() for one in cast(pattern.Pattern, config.attention)]
     config = dataclasses.replace(config, attention=tuple(variants))
-    cost = Estimate.of(config, hardware, context, batch)
+    cost = Estimate.of(config, hardware, context, batch, use)
     stored, notes = inspection.stored_dtype(config), cost.notes
     if config.cache_dtype and config.cache_dtype not in (stored or "").split("+"):
         label = pattern.label(tuple(variants))

@@ -14,7 +14,17 @@ if TYPE_CHECKING:
 # These axes may not apply to a row, and may follow from others: only some variants have a window.
 DEPENDENT_AXES = ("window", "kv_heads", "position", "weight_format", "cache_dtype", "kernel")
 # An axis comes after those that it can follow from.
-AXES = ("attention", "d_model", "dtype", "context", "batch", "decoding", "seed", *DEPENDENT_AXES)
+AXES = (
+    "attention",
+    "d_model",
+    "dtype",
+    "context",
+    "batch",
+    "concurrency",
+    "decoding",
+    "seed",
+    *DEPENDENT_AXES,
+)
 # A series runs along these keys. Any other key that is swept starts a series of its own.
 ALONG = ("context", "seed", "up_to_tokens", "depth_share", "shared_share", "line", "token_index", "merge")
 

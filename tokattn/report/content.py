@@ -58,4 +58,5 @@ class Report:
     tables: list[Table] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
     fits: "pd.DataFrame | None" = None  # columns: quantity, series, exponent, low, high, start, stop
+    files: dict[str, str] = field(default_factory=dict)  # more to write into the folder, by path
     extra_html: str = ""  # from an autoescaping template; goes into the page as it is

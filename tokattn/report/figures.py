@@ -97,6 +97,7 @@ def scaling(
     predicted: str | None = None,
     compiled: str | None = None,
     log: bool = True,
+    dashed: str | None = None,
 ) -> None:
     """A quantity against `x`, log-log. A time has its interval as error bars."""
     for index, (_, part) in enumerate(parts):
@@ -104,6 +105,9 @@ def scaling(
         if predicted in part:
             lone = LONE if part[predicted].count() == 1 else {}
             ax.plot(part[x], part[predicted].astype(float), color=look["color"], **BAND, **lone)
+        if dashed in part:
+            lone = {"marker": "x"} if part[dashed].count() == 1 else {}
+            ax.plot(part[x], part[dashed].astype(float), color=look["color"], **DASHED, **lone)
         if compiled in part:
             ax.plot(part[x], part[compiled].astype(float), **look, **RING)
         if measured and measured in part:

@@ -55,6 +55,8 @@ def write(outputs: Outputs, report: Report, description: dict[str, Any]) -> None
     for table in report.tables:
         outputs.write(f"{table.name}.md", tables.markdown(table).encode())
         outputs.write(f"{table.name}.tex", tables.latex(table).encode())
+    for name, text in report.files.items():
+        outputs.write(name, text.encode())
     if report.fits is not None:
         with outputs.writing("fits.csv") as path:
             tables.write_csv(report.fits, path)

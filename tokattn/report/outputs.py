@@ -73,7 +73,8 @@ class Outputs:
                 if path.is_file() and _digest(path) == digest:
                     return
                 path = path.with_name(f"tokattn-{path.name}")
-            if path.name != name:
+            path.parent.mkdir(exist_ok=True)
+            if path != self._folder / name:
                 warnings.warn(f"{name} in {self._folder} is yours, so the run's is {path.name}", stacklevel=1)
             # Listed first: after a crash, a line without its file does no harm.
             if (line := f"{digest}  {path.name}") not in self._written:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # The axes of a sweep. Where one follows from others, a label leaves out the later.
 LABEL_ORDER = (
     *("attention", "context", "kernel", "seed", "d_model", "kv_heads", "position", "dtype", "window"),
-    *("decoding", "weight_format", "cache_dtype", "batch"),
+    *("decoding", "weight_format", "cache_dtype", "batch", "concurrency"),
 )
 # How far from a line a size may lie, as a share of its rise. Resident memory is less exact than the rest.
 LINE_WITHIN, MEASURED_LINE_WITHIN = 0.01, 0.05
@@ -161,6 +161,15 @@ def threads_note(table: "pd.DataFrame") -> str | None:
     return f"Timed on {threads:.0f} threads, which is noisier than one."
 
 
+def prediction_errors(table: "pd.DataFrame") -> Iterator[str]:
+    for name, phase in (("prefill", "prefill"), ("decode_per_token", "decoding")):
+        if {f"{name}_predicted_s", f"{name}_s"} <= set(table):
+            errors = (table[f"{name}_predicted_s"] / table[f"{name}_s"] - 1).abs().dropna()
+            if len(errors):
+                mean, worst = errors.mean(), errors.max()
+                yield f"Predictions of {phase} are {mean:.0%} off on average, and {worst:.0%} at worst."
+
+
 def caveats(table: "pd.DataFrame") -> list[str]:
     """What a reader should know before trusting the numbers."""
 
@@ -175,6 +184,7 @@ def caveats(table: "pd.DataFrame") -> list[str]:
         )
     if single := sum(is_timed_once(row) for row in table.to_dict("records")):
         notes.append(f"{single} rows were timed in one round, so their bars leave out the machine's drift.")
+    notes += prediction_errors(table)
     if threads := threads_note(table):
         notes.append(threads)
     if cached := count("fits_processor_cache"):

@@ -25,9 +25,10 @@ from tokattn.runner.worker import Worker
 from tokattn.theory import costs
 from tokattn.theory.chip import HOPPER
 from tokattn.theory.config import ModelConfig
+from tokattn.theory.hardware import Hardware
 
 # Settings that only `inference` reads, and those that only something timed does.
-INFERENCE_ONLY = ("training", "profile", "mesh")
+INFERENCE_ONLY = ("training", "profile", "mesh", "hardware")
 TIMED_ONLY = ("decoding", "new_tokens", "timing", *INFERENCE_ONLY)
 PUBLIC_SETTINGS = ("sweep", "training", "mesh", "new_tokens", "timing")
 PUBLIC_COLUMNS = (
@@ -43,6 +44,8 @@ PUBLIC_COLUMNS = (
 # Default lengths stop where one prefill would take a few seconds.
 DEFAULT_PREFILL_FLOPS = {"cpu": 6e11, "gpu": 5e14, "hopper": 4e15, "tpu": 1e15}
 FEWEST_DEFAULT_CONTEXTS = 3
+# Of a target's hardware, all that the compiler is told.
+COMPILED_FOR = ("name", "memory_bytes", "bytes_per_s", "gpu", "jax_memory_share")
 PROGRAMS_VERSION = 3  # raised when costs change, so that no folder resumes into a mix of old rows and new
 
 
@@ -58,6 +61,7 @@ class SweepSettings(axes.AxisSettings):
     new_tokens: int
     timing: Budget
     limits: Limits
+    hardware: dict[str, Any] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         require_count(new_tokens=self.new_tokens)
@@ -86,6 +90,31 @@ def _shape(config: ModelConfig) -> Row:
     return json.loads(json.dumps(shape, default=vars))
 
 
+def _predicting(request: Request, device: Device, points: Sequence[ModelPoint]) -> Hardware | None:
+    """The hardware whose predictions stand beside the measured times, if they can be compared."""
+    settings = request.settings
+    if settings.hardware is None:
+        return None
+    hardware, wanted = Hardware.of(settings.hardware), settings.timing.threads
+    if hardware.chip.platform != device.platform:
+        raise UserError(
+            f"hardware {hardware.name} is not a {device.platform.upper()}, as this device is: "
+            "run +experiment=calibrate here, and use the file that it writes"
+        )
+    if lacking := {point.config.dtype for point in points} - hardware.flops_per_s.keys():
+        dtype = min(lacking)
+        raise UserError(f"hardware {hardware.name} has no rate for {dtype}: calibrate with dtype={dtype}")
+    threads = cores.count() if wanted == "all" else wanted
+    if hardware.threads not in (None, threads) and request.set_by_user("timing.threads"):
+        raise UserError(
+            f"the hardware was calibrated with timing.threads={hardware.threads}: "
+            f"leave out timing.threads={wanted}, or calibrate with it"
+        )
+    if settings.mesh.devices > 1:
+        raise UserError("a sweep's times are predicted for one device: leave out hardware or mesh")
+    return hardware
+
+
 def plan(
     request: Request,
     device: Device,
@@ -108,10 +137,15 @@ def plan(
     points = axes.product(request, base, stated, usual | defaults, device.chip, settings.mesh.sequence > 1)
     if settings.target:  # shapes are enough to compile
         timed = needs_weights = False
+    predicting = _predicting(request, device, points)
+    timing = settings.timing
+    if predicting and predicting.threads:
+        timing = dataclasses.replace(timing, threads=predicting.threads)
     base = base.downloaded() if needs_weights else base  # last, so that a bad setting costs no download
 
     def finished(point: ModelPoint) -> ModelPoint:
         shared = {name: getattr(settings, name) for name in ("new_tokens", "target", *INFERENCE_ONLY)}
+        shared["hardware"] = predicting
         return dataclasses.replace(point, source=Source(point.config, base.location), **shared)
 
     resolved = {
@@ -119,16 +153,18 @@ def plan(
         "sweep": stated,
         "model": _shape(base.config) | {"name": base.config.name},
         "weights": axes.file_facts(base) if needs_weights else {},
-        "timing": vars(settings.timing) if timed else None,
+        "timing": vars(timing) if timed else None,
     }
     if hardware := targets.hardware_of(request):
-        resolved["target_hardware"] = dataclasses.asdict(hardware)
+        resolved["target_hardware"] = {
+            key: value for key, value in dataclasses.asdict(hardware).items() if key in COMPILED_FOR
+        }
         resolved["target_memory_bytes"] = settings.limits.memory_bytes  # it decides each row's `fits`
     if isinstance(settings, HostsSettings):
         resolved["processes"] = settings.processes.count
     public = {"sweep": stated, "model": _shape(base.config)}
-    timing = settings.timing if timed else Budget()
-    return Plan(list(map(finished, points)), resolved, timing=timing, public_config=public)
+    budget = timing if timed else Budget()
+    return Plan(list(map(finished, points)), resolved, timing=budget, public_config=public)
 
 
 def with_inputs(planned: Plan, inputs: Any, **changes: Any) -> Plan:
@@ -140,6 +176,7 @@ def with_inputs(planned: Plan, inputs: Any, **changes: Any) -> Plan:
 def executor_for(request: Request, plan: Plan) -> Executor:
     settings, wanted = request.settings, plan.timing.threads
     limits, processes = settings.limits, getattr(settings, "processes", ProcessSettings())
+    devices = getattr(settings, "mesh", MeshSettings()).devices
     if processes.count > 1 and (
         settings.profile or limits.isolate or request.set_by_user("limits.timeout_s")
     ):
@@ -150,7 +187,7 @@ def executor_for(request: Request, plan: Plan) -> Executor:
     isolate = not local.holds_accelerator() if limits.isolate is None else limits.isolate
     if (isolate or hardware) and processes.count == 1:
         # Virtual devices each need a thread, and what is not timed may as well be quick.
-        usual = 1 if plan.resolved["timing"] and settings.mesh.devices == 1 else cores.count()
+        usual = 1 if plan.resolved["timing"] and devices == 1 else cores.count()
         threads = cores.count() if wanted == "all" else wanted or usual
         variants = {id(variant): variant for point in plan.points for variant in point.pattern}
         own = [variant for variant in variants.values() if not variant.is_built_in]
@@ -159,7 +196,7 @@ def executor_for(request: Request, plan: Plan) -> Executor:
         raise UserError("timing.threads needs a worker process, which this run has not: leave it out")
     if limits.isolate is False and request.set_by_user("limits.timeout_s"):
         raise UserError("limits.timeout_s needs a worker process to stop: drop it, or limits.isolate=false")
-    return Hosts(processes, settings.mesh.devices, limits) if processes.count > 1 else InProcess(limits)
+    return Hosts(processes, devices, limits) if processes.count > 1 else InProcess(limits)
 
 
 @dataclass(frozen=True, kw_only=True)

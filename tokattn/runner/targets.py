@@ -5,7 +5,15 @@ from tokattn.errors import UserError, require_choice
 from tokattn.runner.request import Request
 from tokattn.theory.hardware import Hardware
 
-NEED_A_RUN = ("timing", "profile", "processes", "checkpoint", "max_measured_flops", "hourly_price_usd")
+NEED_A_RUN = (
+    "timing",
+    "profile",
+    "processes",
+    "checkpoint",
+    "max_measured_flops",
+    "hourly_price_usd",
+    "hardware",
+)
 
 
 def hardware_of(request: Request) -> Hardware | None:

@@ -1,5 +1,6 @@
 """Whole-model costs, summed from each layer's. A cost that a variant does not declare is None."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from tokattn.theory import activations, weights
 from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
 from tokattn.theory.layers import LayerSpec, MixerCosts, total_size
+from tokattn.theory.node import ONE_DEVICE, Node
 
 MAX_CONTEXT = 2**24  # float32 angles cannot tell later positions apart
 SERVING_CHUNK = 2048  # the tokens of a prompt that a server prefills at a time
@@ -61,27 +63,33 @@ def active_params(config: ModelConfig) -> int | None:
     return None if count is None else count - round(idle)
 
 
-def weight_bytes(config: ModelConfig) -> int | None:
+@functools.lru_cache(maxsize=32)
+def _absent_bytes(config: ModelConfig, node: Node) -> int:
+    """A search for what fits asks this many times."""
+    return weights.saved_bytes(config) + node.elsewhere_bytes(config)
+
+
+def weight_bytes(config: ModelConfig, node: Node = ONE_DEVICE) -> int | None:
+    """On each of the node's devices, as for all that takes a node."""
     count = params(config)
-    return None if count is None else count * config.item_bytes - weights.saved_bytes(config)
+    if count is None:
+        return None
+    return count * config.item_bytes - _absent_bytes(config, node)
 
 
-def kv_bytes(config: ModelConfig, context: int, batch: int = 1) -> int | None:
-    one = over_layers(config, lambda mixer, spec: mixer.cache_bytes(spec.config, context))
+def kv_bytes(config: ModelConfig, context: int, batch: int = 1, node: Node = ONE_DEVICE) -> int | None:
+    def held(mixer: MixerCosts, spec: LayerSpec) -> int | None:
+        whole = mixer.cache_bytes(spec.config, context)
+        return whole and round(whole * node.cache_share(spec))
+
+    one = over_layers(config, held)
     return None if one is None else batch * one
-
-
-def _tokens_through(one: weights.Stored, start: int, stop: int) -> int:
-    """Of one sequence. Only the last reaches the head."""
-    if one.spec:
-        return stop - one.spec.first_needed(start, stop)
-    return stop - start if one.name.startswith("layer_inputs.") else 1
 
 
 def matmul_flops(config: ModelConfig, start: int, stop: int, counts: Callable[[weights.Stored], bool]) -> int:
     """Of one sequence, through the matrices that count."""
     return sum(
-        layers * _tokens_through(one, start, stop) * 2 * one.matrix.active * one.matrix.size
+        layers * one.tokens_through(start, stop) * 2 * one.matrix.active * one.matrix.size
         for one, layers in weights.stored(config).items()
         if counts(one)
     )
@@ -170,16 +178,23 @@ def forward_bytes(
 
 
 def peak_bytes(
-    config: ModelConfig, context: int, batch: int = 1, cached: bool = True, chip: Chip = CPU
+    config: ModelConfig,
+    context: int,
+    batch: int = 1,
+    cached: bool = True,
+    chip: Chip = CPU,
+    node: Node = ONE_DEVICE,
 ) -> int | None:
-    """Memory at the height of a prefill: weights, any cache, and what a layer holds as it works."""
-    cache = kv_bytes(config, context, batch) if cached else 0
-    return _total(
-        weight_bytes(config), cache, activations.prefill_bytes(config, context, batch, cached, chip)
-    )
+    """Memory at the height of a prefill: weights, any cache, and what a layer holds as it works.
+
+    That last is not divided among devices, which is a little more than they need.
+    """
+    cache = kv_bytes(config, context, batch, node) if cached else 0
+    working = activations.prefill_bytes(config, context, batch, cached, chip)
+    return _total(weight_bytes(config, node), cache, working)
 
 
-def serving_bytes(config: ModelConfig, context: int, batch: int, chip: Chip) -> int | None:
+def serving_bytes(config: ModelConfig, context: int, batch: int, chip: Chip, node: Node) -> int | None:
     """Weights, every sequence's cache, and the more of two steps: a chunk of one prompt, or a token each."""
     # A rule that acts once on a whole prompt must see all of it, and a server has a fused kernel.
     takes_chunks = not any(mixer.refusal_for("prefill in chunks") for mixer in config.attention)
@@ -188,8 +203,8 @@ def serving_bytes(config: ModelConfig, context: int, batch: int, chip: Chip) -> 
     prefill = activations.prefill_bytes(config, chunk, 1, True, chip)
     decode = activations.prefill_bytes(config, 1, batch, True, chip)
     working = None if prefill is None or decode is None else max(prefill, decode)
-    chunked = _total(weight_bytes(config), kv_bytes(config, context, batch), working)
-    return chunked and min(chunked, peak_bytes(config, context, batch, chip=chip) or chunked)
+    chunked = _total(weight_bytes(config, node), kv_bytes(config, context, batch, node), working)
+    return chunked and min(chunked, peak_bytes(config, context, batch, chip=chip, node=node) or chunked)
 
 
 def _total(*parts: int | None) -> int | None:
@@ -215,12 +230,7 @@ def longest_context(config: ModelConfig, memory_bytes: float, batch: int = 1, ch
     return most_within(memory_bytes, lambda context: peak_bytes(config, context, batch, chip=chip))
 
 
-def largest_batch(config: ModelConfig, memory_bytes: float, context: int, chip: Chip = CPU) -> int | None:
-    """The most prompts of that length that can be prefilled together in that much memory."""
-    return most_within(memory_bytes, lambda batch: peak_bytes(config, context, batch, chip=chip))
-
-
-def largest_decode_batch(config: ModelConfig, memory_bytes: float, context: int) -> int | None:
+def largest_decode_batch(config: ModelConfig, memory_bytes: float, context: int, node: Node) -> int | None:
     """The most caches of that length that fit beside the weights."""
-    held, cache = weight_bytes(config), kv_bytes(config, context)
+    held, cache = weight_bytes(config, node), kv_bytes(config, context, node=node)
     return max(int(memory_bytes) - held, 0) // cache if held and cache else None

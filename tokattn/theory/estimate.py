@@ -8,18 +8,28 @@ from typing import Self
 from tokattn.errors import UserError, require_count
 from tokattn.theory import costs, weights
 from tokattn.theory.config import ModelConfig
-from tokattn.theory.formats import ARITHMETIC
 from tokattn.theory.hardware import Hardware
+from tokattn.theory.times.floor import floor
+from tokattn.theory.times.passes import Pass
+from tokattn.theory.times.prediction import Deployment, Prediction, predict
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
-    """Bytes, FLOPs and times are for the whole batch. What no formula gives is None."""
+class Estimate(Prediction):
+    """Bytes, FLOPs and times are for the whole batch. What no formula gives is None.
+
+    On several devices, `serving_bytes`, `peak_bytes` and what follows from them are those of each one.
+    """
 
     model: str
     hardware: str
     context: int
     batch: int
+    tensor: int
+    expert: int
+    concurrency: int | None
+    new_tokens: int
+    hourly_price_usd: float | None
     dtype: str
     weight_format: str  # the narrow formats, joined with "+"; without any, the dtype
     cache_dtype: str | None  # as stored; where layers differ, joined with "+"
@@ -51,23 +61,33 @@ class Estimate:
     notes: tuple[str, ...]  # what the numbers assume or leave out
 
     @classmethod
-    def of(cls, config: ModelConfig, hardware: Hardware, context: int, batch: int) -> Self:
+    def of(cls, config: ModelConfig, hardware: Hardware, context: int, batch: int, use: Deployment) -> Self:
         """It takes each variant at its word. `estimating.estimate_config` looks into users' code too."""
         require_count(context=context, batch=batch)
         if max(context, batch) > costs.MAX_CONTEXT:
             raise UserError(f"context and batch may each be at most {costs.MAX_CONTEXT:,}")
         context, batch = int(context), int(batch)  # NumPy's integers would overflow
-        memory, peak = (
-            int(hardware.memory_bytes),
-            costs.peak_bytes(config, context, batch, chip=hardware.chip),
+        node, memory, chip = use.node, int(hardware.memory_bytes), hardware.chip
+        longest = context + (use.new_tokens if use.concurrency else 0)
+        node.require_fit_for(config)
+        if node.tensor > 1 and hardware.link_bytes_per_s is None:
+            raise UserError(
+                f"tensor={node.tensor} needs the rate between devices: set hardware.link_bytes_per_s"
+            )
+        prefill, decode = (
+            floor(config, hardware, node, Pass(start, context, batch)) for start in (0, context - 1)
         )
-        prefill_flops, prefill_traffic = _work(config, hardware, 0, context, batch)
-        decode_flops, decode_traffic = _work(config, hardware, context - 1, context, batch)
-        prefill_s, prefill_bound = hardware.roofline(prefill_flops, prefill_traffic)
-        decode_s, decode_bound = hardware.roofline(decode_flops, decode_traffic)
-        serving = functools.partial(costs.serving_bytes, config, chip=hardware.chip)
-        served = serving(context, batch)
+        serving = functools.partial(costs.serving_bytes, config, chip=chip, node=node)
+        at_peak = functools.partial(costs.peak_bytes, config, chip=chip, node=node)
+        served, peak = serving(context, batch), at_peak(context, batch)
+        predicted = predict(config, hardware, context, batch, use)
         return cls(
+            **vars(predicted),
+            tensor=node.tensor,
+            expert=node.expert,
+            concurrency=use.concurrency,
+            new_tokens=use.new_tokens,
+            hourly_price_usd=use.hourly_price_usd,
             model=config.name,
             hardware=hardware.name,
             context=context,
@@ -81,48 +101,31 @@ class Estimate:
             kv_bytes=costs.kv_bytes(config, context, batch),
             serving_bytes=served,
             peak_bytes=peak,
-            prefill_flops=sum(prefill_flops.values()) if prefill_flops else None,
-            prefill_traffic_bytes=prefill_traffic,
-            prefill_roofline_s=prefill_s,
-            prefill_bound=prefill_bound,
-            decode_flops=sum(decode_flops.values()) if decode_flops else None,
-            decode_traffic_bytes=decode_traffic,
-            decode_per_token_roofline_s=decode_s,
-            decode_bound=decode_bound,
+            prefill_flops=prefill.flops,
+            prefill_traffic_bytes=prefill.traffic_bytes,
+            prefill_roofline_s=prefill.seconds,
+            prefill_bound=prefill.bound,
+            decode_flops=decode.flops,
+            decode_traffic_bytes=decode.traffic_bytes,
+            decode_per_token_roofline_s=decode.seconds,
+            decode_bound=decode.bound,
             device_memory_bytes=memory,
             jax_memory_bytes=hardware.jax_memory_bytes,
             serves=None if served is None else served <= memory,
             longest_served_context_tokens=costs.most_within(memory, lambda tokens: serving(tokens, batch)),
             largest_served_batch=costs.most_within(memory, lambda sequences: serving(context, sequences)),
             fits=None if peak is None else peak <= memory,
-            longest_context_tokens=costs.longest_context(config, memory, batch, hardware.chip),
-            largest_batch=costs.largest_batch(config, memory, context, hardware.chip),
-            largest_decode_batch=costs.largest_decode_batch(config, memory, context),
+            longest_context_tokens=costs.most_within(memory, lambda tokens: at_peak(tokens, batch)),
+            largest_batch=costs.most_within(memory, lambda sequences: at_peak(context, sequences)),
+            largest_decode_batch=costs.largest_decode_batch(config, memory, context, node),
             model_limit_tokens=config.max_context,
-            past_model_limit=context > (config.max_context or context),
-            notes=(*config.caveats.notes, *_assumptions(config, hardware)),
+            past_model_limit=longest > (config.max_context or longest),
+            notes=(
+                *config.caveats.notes,
+                *_assumptions(config, hardware),
+                *_prediction_notes(hardware, predicted, use),
+            ),
         )
-
-
-def _work(
-    config: ModelConfig, hardware: Hardware, start: int, stop: int, batch: int
-) -> tuple[dict[str, int] | None, int | None]:
-    """FLOPs by the fastest type that the hardware could run them in, and traffic."""
-
-    def flops_in(kind: str) -> int:
-        def counts(one: weights.Stored) -> bool:
-            return one.format is not None and one.format.arithmetic == kind
-
-        return batch * costs.matmul_flops(config, start, stop, counts)
-
-    flops, traffic = (
-        costs.forward_flops(config, start, stop, batch),
-        costs.forward_bytes(config, start, stop, batch),
-    )
-    if flops is None:
-        return None, traffic
-    narrow = {kind: flops_in(kind) for kind in ARITHMETIC if kind in hardware.flops_per_s}
-    return narrow | {config.dtype: flops.total - sum(narrow.values())}, traffic
 
 
 def _format_notes(config: ModelConfig, hardware: Hardware) -> Iterator[str]:
@@ -147,6 +150,20 @@ def _format_notes(config: ModelConfig, hardware: Hardware) -> Iterator[str]:
             f"The checkpoint is calibrated for a cache in {declared.cache}, which servers may use: "
             f"cache_dtype={declared.cache} counts that."
         )
+
+
+def _prediction_notes(hardware: Hardware, predicted: Prediction, use: Deployment) -> Iterator[str]:
+    if predicted.prefill_predicted_s and (lender := hardware.timing.borrowed_from):
+        yield (
+            f"Nothing was measured on {hardware.name}: its predictions borrow the constants of {lender}, "
+            "with wider ranges. +experiment=calibrate fits its own."
+        )
+    if predicted.largest_concurrency == 0:
+        yield "Not one request fits, so the server's times and prices suppose devices with enough memory."
+    elif (predicted.running_requests or use.concurrency) != use.concurrency:
+        yield "Some requests wait for memory, which is counted in their time to the first token."
+    if predicted.running_requests:
+        yield "One node prefills and decodes: no pipeline, separate prefill server or speculation is counted."
 
 
 def _assumptions(config: ModelConfig, hardware: Hardware) -> Iterator[str]:

@@ -1,15 +1,18 @@
 """An accelerator as its datasheet and its runtime state it, and the roofline that follows."""
 
+import functools
 import math
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from numbers import Real
 from typing import Any, Self
 
-from tokattn.errors import UserError, require_choice, require_count
-from tokattn.theory.chip import AMPERE, Chip
+from tokattn import configs
+from tokattn.errors import UserError, first_line, require_choice, require_count
+from tokattn.theory.chip import AMPERE, CPU, Chip
 from tokattn.theory.config import ITEM_BYTES
 from tokattn.theory.formats import ARITHMETIC
+from tokattn.theory.times.constants import Timing
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Gpu:
             raise UserError(
                 f"hardware.gpu.capability={self.capability!r} must be 10 * major + minor, such as 75 for 7.5"
             )
-        counts = [field.name for field in fields(self) if field.type is int]
+        counts = [one.name for one in fields(self) if one.type is int]
         require_count(**{f"hardware.gpu.{name}": getattr(self, name) for name in counts})
         _require_base_units("gpu.clock_hz", self.clock_hz, example="1.98e9")
 
@@ -52,6 +55,9 @@ class Hardware:
     flops_per_s: Mapping[str, float]  # dense matmuls, by dtype
     gpu: Gpu | None = None
     jax_memory_share: float | None = None  # of the memory, which JAX may use unless it is told otherwise
+    link_bytes_per_s: float | None = None  # that one device can send to the others of its node
+    threads: int | None = None  # of a CPU, on which its rates were measured
+    timing: Timing = field(default_factory=lambda: _timing(None))
 
     def __post_init__(self) -> None:
         if not isinstance(self.flops_per_s, Mapping) or not self.flops_per_s:
@@ -62,8 +68,12 @@ class Hardware:
             sizes[f"flops_per_s.{dtype}"] = rate
         if not self.flops_per_s.keys() & ITEM_BYTES.keys():
             raise UserError(f"hardware.flops_per_s needs a rate for one of {', '.join(ITEM_BYTES)}")
+        if self.link_bytes_per_s is not None:
+            sizes["link_bytes_per_s"] = self.link_bytes_per_s
         for key, value in sizes.items():
             _require_base_units(key, value, example="80e9")
+        if self.threads is not None:
+            require_count(**{"hardware.threads": self.threads})
         share = self.jax_memory_share
         is_share = type(share) is not bool and isinstance(share, Real) and 0 < float(share) <= 1
         if share is not None and not is_share:
@@ -78,13 +88,16 @@ class Hardware:
         values = dict(settings)
         if values.get("gpu") is not None:
             values["gpu"] = Gpu.of(values["gpu"])
+        values["timing"] = _timing(values.get("timing"))
         return cls(**values)
 
     @property
     def chip(self) -> Chip:
-        """Without a `gpu` block or a TPU's name, it is taken for a GPU that has a fused kernel."""
+        """Without a `gpu` block, `threads` or a TPU's name, it is taken for a GPU that has a fused kernel."""
         if self.gpu:
             return Chip("gpu", self.gpu.capability)
+        if self.threads:
+            return CPU
         return Chip("tpu") if "TPU" in self.name.upper() else Chip("gpu", AMPERE)
 
     @property
@@ -97,19 +110,30 @@ class Hardware:
     def usual_dtype(self) -> str:
         return next(dtype for dtype in ("bfloat16", "float16", "float32") if dtype in self.flops_per_s)
 
-    def roofline(
-        self, flops: Mapping[str, int] | None, traffic: int | None
-    ) -> tuple[float | None, str | None]:
-        """The least seconds that a pass can take, and the ceiling that sets them. FLOPs are by dtype."""
-        if flops is None or traffic is None or flops.keys() - self.flops_per_s.keys():
-            return None, None
-        compute_s = sum(count / self.flops_per_s[dtype] for dtype, count in flops.items())
-        return max((compute_s, "compute"), (traffic / self.bytes_per_s, "bandwidth"))
+
+@functools.cache
+def _borrowed(lender: str) -> Timing:
+    return _timing(configs.read("hardware", lender)["timing"]).borrowed(lender)
+
+
+def _timing(settings: Any) -> Timing:
+    """A file has its own constants, or names the preset whose constants it borrows."""
+    if isinstance(lender := "h100" if settings is None else settings, str):
+        return _borrowed(lender)
+    try:
+        return Timing.of(settings)
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise UserError(
+            "hardware.timing must name a preset, or hold what +experiment=calibrate writes: "
+            f"{first_line(error)}"
+        ) from error
 
 
 def _require_keys(group: str, settings: Any, schema: type) -> None:
-    known = [field.name for field in fields(schema)]
-    required = [field.name for field in fields(schema) if field.default is MISSING]
+    known = [one.name for one in fields(schema)]
+    required = [
+        one.name for one in fields(schema) if one.default is MISSING and one.default_factory is MISSING
+    ]
     needs = f"{group} needs {', '.join(required)}"
     if not isinstance(settings, Mapping):
         raise UserError(f"{group}={settings!r} is not a block of settings: {needs}")

@@ -16,6 +16,12 @@ class Stored(NamedTuple):
     format: Format | None  # None: the model's dtype
     spec: LayerSpec | None  # None outside the layers
 
+    def tokens_through(self, start: int, stop: int) -> int:
+        """Of one sequence's. Only the last reaches the head."""
+        if self.spec:
+            return stop - self.spec.first_needed(start, stop)
+        return stop - start if self.name.startswith("layer_inputs.") else 1
+
 
 @functools.lru_cache(maxsize=32)
 def stored(config: ModelConfig) -> Counter[Stored]:

@@ -68,7 +68,8 @@ def indexer(
     rope_dim: int = 32,
 ) -> Float[Array, "S"]:
     heads, shares = queries
-    return shares @ jax.nn.relu(heads @ keys.T)
+    scores = jnp.dot(heads.astype(keys.dtype), keys.T, preferred_element_type=jnp.float32)
+    return shares @ jax.nn.relu(scores)
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,6 +3,7 @@
 defaults:
   - /model: tiny
   - /attention: native
+  - /hardware: null  # with hardware=NAME, rows also get the times that its constants predict
   - _self_
 
 # The run is the product of these lists. An axis left null takes the plain setting below.

@@ -17,7 +17,8 @@ runs:
   context_sweep: context_sweep
   # So narrow a model that attention leads at these lengths.
   decoding: decoding model=micro sweep.context=[2048,4096,8192]
-  prefill_decode: prefill_decode context=256 sweep.batch=[1,16,64]
+  prefill_decode: prefill_decode context=256 batch=1
+  serving: serving context=2048 sweep.concurrency=[1,64,256]
   bill: bill other_model=claude-haiku-4-5
   inflated_bill: bill other_model=claude-opus-4-7 token_inflation=1.35
   prefix_cache: prefix_cache shares=[] scenarios=[timestamp_first,timestamp_last,one_token]
@@ -159,24 +160,25 @@ claims:
     claim: Haiku's output costs 5 times its input
     run: bill
     columns: [claude-haiku-4-5, output_usd]
-  output_time_1: &output_time
-    claim: Output also takes 5 times input's time, at batch 1
+  output_cost_1: &output_cost
+    claim: Output also costs a server 5 times what input does, for one request at a time
     source: inferred, from Anthropic's price list
     published: 5
     tolerance: 1.25
     unit: ratio
-    run: prefill_decode
-    figure: prefill_decode.png
+    run: serving
+    figure: output_to_input.png
     columns: [output_to_input_ratio]
-    where: {batch: 1, context: 256, decoding: cached}
-  output_time_16:
-    <<: *output_time
-    claim: Output also takes 5 times input's time, at batch 16
-    where: {batch: 16, context: 256, decoding: cached}
-  output_time_64:
-    <<: *output_time
-    claim: Output also takes 5 times input's time, at batch 64
-    where: {batch: 64, context: 256, decoding: cached}
+    where: {concurrency: 1, context: 2048}
+    remark: predicted for four H100s, not measured
+  output_cost_64:
+    <<: *output_cost
+    claim: Output also costs a server 5 times what input does, for 64 at a time
+    where: {concurrency: 64, context: 2048}
+  output_cost_256:
+    <<: *output_cost
+    claim: Output also costs a server 5 times what input does, for 256 at a time
+    where: {concurrency: 256, context: 2048}
   cache_read:
     <<: *price
     claim: A cache read costs 0.1 times input

@@ -6,6 +6,7 @@ name: H200 SXM
 memory_bytes: 150109880320
 jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 4800e9
+link_bytes_per_s: 450e9  # NVLink, each way
 flops_per_s: {bfloat16: 989.4e12, float16: 989.4e12, float32: 494.7e12, fp8: 1978.9e12, int8: 1978.9e12}
 gpu:
   kind: NVIDIA H200
@@ -18,3 +19,31 @@ gpu:
   shared_bytes_per_block: 232448
   l2_bytes: 62914560
   clock_hz: 1.98e9
+# Written by scripts/fit_gpu_times.py, from times that NVIDIA measured in vLLM, SGLang and TensorRT-LLM and
+# published in ai-dynamo/aiconfigurator (Apache-2.0). theory/times explains each constant.
+timing:
+  kernels:
+    matmul: {fixed_s: 2.66e-06, compute_share: 0.814, bandwidth_share: 0.879, sharpness: 2.92, depth_s: 7.51e-10,
+      depth_limit: 3540.0}
+    matmul_fp8: {fixed_s: 5.53e-06, compute_share: 0.604, bandwidth_share: 0.96, sharpness: 1.0, depth_s: 5.77e-10,
+      depth_limit: 65600.0}
+    attention_prefill: {fixed_s: 1.19e-05, compute_share: 0.915, bandwidth_share: 0.476, sharpness: 1.15,
+      depth_s: 5.59e-09, depth_limit: 3420.0, task_s: 1.65e-08, score_s: 2.02e-13}
+    attention_decode: {fixed_s: 1.06e-05, compute_share: 0.556, bandwidth_share: 0.902, sharpness: 1.94,
+      depth_s: 1.67e-08, depth_limit: 128.0, task_s: 2.2e-08}
+    recurrence_prefill: {fixed_s: 1.33e-05, compute_share: 0.779, bandwidth_share: 0.467, sharpness: 6.42,
+      depth_s: 3.92e-08, depth_limit: 32900.0}
+    recurrence_decode: {fixed_s: 5.43e-06, compute_share: 0.1, bandwidth_share: 0.429, sharpness: 1.5}
+    experts: {fixed_s: 2.47e-05, compute_share: 0.645, bandwidth_share: 1.0, sharpness: 1.0, depth_s: 1.98e-09,
+      depth_limit: 8000.0, task_s: 5.48e-08}
+    experts_fp8: {fixed_s: 2.86e-05, compute_share: 0.308, bandwidth_share: 1.0, sharpness: 1.05, depth_s: 2.19e-09,
+      depth_limit: 8000.0, task_s: 1.35e-07}
+    experts_widened: {fixed_s: 4.26e-05, compute_share: 0.351, bandwidth_share: 0.66, sharpness: 1.0,
+      depth_s: 7.37e-12, depth_limit: 8000.0, task_s: 1.77e-09}
+    all_reduce: {fixed_s: 4.55e-06, compute_share: 0.999, bandwidth_share: 0.774, sharpness: 1.0, depth_s: 1.44e-12,
+      depth_limit: 2590000.0}
+  engine: {launch_share: 0.759, step_s: 0.000983, layer_s: 0.0, sequence_s: 3.47e-06, activation_passes: 24.4}
+  scheduler: {memory_share: 0.9, stall_share: 0.837, first_steps: 6.54, crowding: 0.0394}
+  token_range: [0.75, 1.47]
+  prefill_range: [0.6, 2.16]
+  first_token_range: [0.62, 5.02]

@@ -6,6 +6,7 @@ name: L4
 memory_bytes: 23612293120
 jax_memory_share: 0.75  # JAX's default on a GPU
 bytes_per_s: 300e9
+link_bytes_per_s: 32e9  # PCIe 4, each way
 flops_per_s: {bfloat16: 121e12, float16: 121e12, float32: 60e12, fp8: 242.5e12, int8: 242.5e12}
 gpu:
   kind: NVIDIA L4
@@ -18,3 +19,4 @@ gpu:
   shared_bytes_per_block: 101376
   l2_bytes: 50331648
   clock_hz: 2.04e9
+timing: a100  # nothing was measured on it, so it borrows those constants

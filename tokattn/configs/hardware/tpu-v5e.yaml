@@ -5,4 +5,6 @@ name: TPU v5e
 memory_bytes: 17.2e9
 jax_memory_share: 0.983  # public logs of memory_stats() show a bytes_limit of 16,909,332,480
 bytes_per_s: 819e9
+link_bytes_per_s: 200e9  # ICI, each way
 flops_per_s: {bfloat16: 197e12, float32: 197e12, int8: 393e12}
+timing: a100  # nothing was measured on it, so it borrows those constants
