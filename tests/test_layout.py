@@ -15,6 +15,7 @@ LAYERS += [
     "theory",
     "tokens",
     "configs",
+    "hub",
     "units",
     "errors",
 ]

@@ -11,7 +11,7 @@ import jax
 from flax import nnx
 from safetensors import SafetensorError, safe_open
 
-from tokattn import configs
+from tokattn import configs, hub
 from tokattn.attention import kernels, pattern
 from tokattn.attention.softmax_variant import Softmax
 from tokattn.attention.variant import Variant
@@ -265,12 +265,12 @@ def download(hub_id: str, *patterns: str) -> Path:
     # Anything that looks like a path stays on this machine.
     if hub_id.count("/") != 1 or hub_id.startswith((".", "/", "~")) or hub_id.endswith(".json"):
         raise UserError(f"{not_found}; a hub id has the form owner/name")
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache, utils
+    from huggingface_hub import errors, try_to_load_from_cache, utils
 
     try:
         watched = WEIGHTS_INDEX in patterns and not isinstance(try_to_load_from_cache(hub_id, WEIGHTS), str)
         with contextlib.nullcontext() if watched else utils.disable_progress_bars():
-            return Path(snapshot_download(hub_id, allow_patterns=list(patterns)))
+            return hub.snapshot(hub_id, patterns)
     except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise Unreachable(
             f"{not_found}, and the hub did not serve it ({first_line(error)}): check the name and the network"

@@ -10,6 +10,7 @@ from pathlib import Path
 import tiktoken
 import tokenizers
 
+from tokattn import hub
 from tokattn.errors import UserError, first_line
 from tokattn.tokens.text import read_text
 
@@ -222,12 +223,12 @@ def _download(hub_id: str) -> Path:
         raise UserError(
             f"tokenizer {hub_id!r} is not a file, a folder, a hub id (owner/name) or one of {known}"
         )
-    from huggingface_hub import errors, snapshot_download, utils
+    from huggingface_hub import errors, utils
 
     try:
         with utils.disable_progress_bars():
             # Offline, hf_hub_download would retry for half a minute.
-            return Path(snapshot_download(hub_id, allow_patterns=[FILE]), FILE).resolve(strict=True)
+            return (hub.snapshot(hub_id, [FILE]) / FILE).resolve(strict=True)
     except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise UserError(
             f"tokenizer {hub_id} could not be downloaded ({type(error).__name__}): "

@@ -87,7 +87,9 @@ class Timing:
     def borrowed(self, lender: str) -> Self:
         """For hardware that nobody measured. Its ranges reach twice as far, in ratio."""
         ranges = {name: getattr(self, name) for name in RANGES}
-        wider: dict[str, Any] = {name: (round(low**2, 2), round(high**2, 2)) for name, (low, high) in ranges.items()}
+        wider: dict[str, Any] = {
+            name: (round(low**2, 2), round(high**2, 2)) for name, (low, high) in ranges.items()
+        }
         return dataclasses.replace(self, borrowed_from=lender, **wider)
 
     def kernel(self, kind: str, variety: str | None) -> KernelModel:
