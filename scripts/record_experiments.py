@@ -22,6 +22,7 @@ NAMES = [
     "prefill_decode",
     "d_model_sweep",
     "estimate",
+    "serving",
 ]
 NAMES += ["variants", "train", "quality", "context_quality", "prefix_cache", "bill", "claims corpus=ntrex"]
 # These need the extra `target`, so they are recorded only if they are named, or as `h100`.
@@ -41,7 +42,7 @@ def record(run: str, scratch: Path) -> None:
 
 def keep(run: str, scratch: Path, seconds: float, recorded: Path = RECORDED) -> None:
     results = tokattn.read_results(scratch)
-    name, machine = results.description["experiment"], results.description["environment"]
+    name, machine = run.split()[0], results.description["environment"]
     target = results.description["settings"].get("target")
     folder = recorded / (f"{target}-compiled" if target else machine.get("platform", "cpu")) / name
     shutil.rmtree(folder, ignore_errors=True)

@@ -42,7 +42,7 @@ ONLY_CHECKED = {
     r"\+experiment=claims\b": "it runs other experiments, for minutes",
     r"\bprocesses\.": "it waits for another process",
     r"\btarget=": "it needs the GPU compiler; tests/target runs such sweeps",
-    r"\bmesh\.": "a process's devices are fixed when it starts; test_sharding.py runs meshes",
+    r"experiment=(?!estimate)\w+ .*\bmesh\.": "a process's devices are fixed; test_sharding.py runs meshes",
 }
 # There is no cluster here, so the jobs run one after another once the launcher's settings have composed.
 LAUNCHER = ("hydra/launcher=", "hydra.launcher.")
@@ -61,6 +61,7 @@ SHRUNK = {
     "fact.trials": 1,
     "cache.min_tokens": 16,
     "vocab_size": 300,
+    "scale": 0.05,
 }
 SHRUNK_MODEL = MICRO | {"head_dim": 8, "vocab_size": 256}
 
@@ -161,7 +162,7 @@ def typed(reader, monkeypatch, capsys):
             experiment.executor(request, experiment.points(request, ANY_CPU))
             if matches(command, ONLY_CHECKED):
                 return SimpleNamespace(show=lambda console: None, failed=False)
-            quick = isinstance(experiment, Sweep) or "vocab_size" in request.config
+            quick = isinstance(experiment, Sweep) or request.config.keys() & {"vocab_size", "scale"}
             results = run(experiment, shrunk(experiment, request) if quick else request)
             assert set(results.table.status) == {"ok"}, f"{command}\n{set(results.table.reason)}"
             assert (results.folder / "report.html").exists()

@@ -47,8 +47,10 @@ def world(true):
              "decode_flops": n + 500, "decode_attention_flops": n}
             for n in LENGTHS for way, exponent in [("cached", 1), ("naive", 2)]], {}),
         ("prefill_decode", ["batch"], [
-            {"batch": batch, "context": 256, "decoding": "cached", "output_to_input_ratio": 5 * off, **bounds}
-            for batch in (1, 16, 64)], {}),
+            {"batch": 1, "context": 256, "decoding": "cached", **bounds}], {}),
+        ("estimate", ["concurrency"], [
+            {"concurrency": count, "context": 2048, "output_to_input_ratio": 5 * off}
+            for count in (1, 64, 256)], {}),
         ("bill", ["line"], [{"line": 1, "cost_usd": 2}], bill | {"token_inflation": 1}),
         ("bill", ["line"], [{"line": 1, "cost_usd": 2.7 * off}], bill | {"token_inflation": 1.35}),
         ("prefix_cache", ["scenario"], [

@@ -212,6 +212,7 @@ OTHER = {
     **{"data": STORY, "text_file": STORY, "text": "other", "tokenizer": "bytes", "unit": "characters"},
     **{"trace": STORY, "other_model": "claude-opus-4-7", "timezone": "UTC", "english": "de"},
     **{"corpus": str(SAMPLES / "parallel"), "only": "bill", "quantities": "step"},
+    **{"concurrency": 3, "weight_format": "int4", "new_tokens": 5, "scale": 0.5, "hardware.timing": "a100"},
     **{"folders": "nowhere", "hardware.name": "other", "model.mlp": "relu", "model.norm": "layer"},
 }
 WITHOUT_DOWNLOADS = {

@@ -62,8 +62,6 @@ def points(request: Request, device: Device) -> Plan:
     uses = [
         deployment(node, one, settings.new_tokens, settings.hourly_price_usd) for one in values["concurrency"]
     ]
-    if any(use.concurrency for use in uses) and values["batch"] != [1]:
-        raise UserError("a server's batch follows from its concurrency: leave out batch")
     if len(shapes) * len(uses) * len(values["weight_format"]) > axes.MAX_POINTS:
         raise UserError(f"the sweep has more than {axes.MAX_POINTS:,} points: split it over several runs")
     return Plan(

@@ -140,7 +140,8 @@ def plan(
     predicting = _predicting(request, device, points)
     timing = settings.timing
     if predicting and predicting.threads:
-        timing = dataclasses.replace(timing, threads=predicting.threads)
+        threads = "all" if predicting.threads == cores.count() else predicting.threads
+        timing = dataclasses.replace(timing, threads=threads)
     base = base.downloaded() if needs_weights else base  # last, so that a bad setting costs no download
 
     def finished(point: ModelPoint) -> ModelPoint:

@@ -70,6 +70,8 @@ class Estimate(Prediction):
         node, memory, chip = use.node, int(hardware.memory_bytes), hardware.chip
         longest = context + (use.new_tokens if use.concurrency else 0)
         node.require_fit_for(config)
+        if use.concurrency and batch > 1:
+            raise UserError("a server's batch follows from its concurrency: leave out batch")
         if node.tensor > 1 and hardware.link_bytes_per_s is None:
             raise UserError(
                 f"tensor={node.tensor} needs the rate between devices: set hardware.link_bytes_per_s"

@@ -170,7 +170,7 @@ claims:
     figure: output_to_input.png
     columns: [output_to_input_ratio]
     where: {concurrency: 1, context: 2048}
-    remark: predicted for four H100s, not measured
+    remark: predicted for a GPU server, not measured
   output_cost_64:
     <<: *output_cost
     claim: Output also costs a server 5 times what input does, for 64 at a time

@@ -42,7 +42,7 @@ class Deployment:
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """`low` and `high` are the ends of a range that held nine in ten measurements, of models left out."""
+    """`low` and `high` come from the 5th and 95th percentiles of the errors on models left out of the fit."""
 
     prefill_predicted_s: float | None = None
     prefill_predicted_low_s: float | None = None
