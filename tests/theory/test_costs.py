@@ -156,3 +156,14 @@ for name in {BUILT_IN}:
 sys.exit(xla_bridge.backends_are_initialized())
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(
+    terms=st.tuples(*[st.integers(0, 10**5)] * 3), step=st.integers(1, 5000), memory=st.integers(0, 10**13)
+)
+def test_the_search_for_what_fits_agrees_with_halving(terms, step, memory):
+    def needed(count):
+        return terms[0] + terms[1] * (count // step) + terms[2] * min(count, 10**5) ** 2
+
+    assert costs.most_within(memory, needed) == costs.largest(lambda count: needed(count) <= memory)

@@ -74,7 +74,13 @@ def configure(pattern: Pattern, settings: Mapping[Any, Any]) -> Pattern:
         if not has_setting(pattern, key):
             known = ", ".join(sorted({name for variant in pattern for name in variant.settings})) or "none"
             raise UserError(f"attention {label(pattern)} has no setting {key!r}: it has {known}")
-    return tuple(one(**{key: settings[key] for key in settings if key in one.settings}) for one in pattern)
+    # Configuring a mask traces it, and a model's layers share a few variants.
+    distinct = {id(one): one for one in pattern}
+    configured = {
+        place: one(**{key: settings[key] for key in settings if key in one.settings})
+        for place, one in distinct.items()
+    }
+    return tuple(configured[id(one)] for one in pattern)
 
 
 def has_setting(pattern: Pattern, key: str) -> bool:

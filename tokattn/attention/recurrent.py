@@ -108,7 +108,15 @@ class Recurrent(Projected):
         return chunks.held_bytes(inputs, self.output(config), context, width, batch, chip)
 
     def _state_shapes(self, config: ModelConfig) -> list[Shape]:
-        return jax.tree.leaves(jax.eval_shape(lambda: self.state(config)))
+        # A user's `state` may read a global that has changed since.
+        return (_known_state_shapes if self.is_built_in else _state_shapes)(self, config)
+
+
+def _state_shapes(variant: Recurrent, config: ModelConfig) -> list[Shape]:
+    return jax.tree.leaves(jax.eval_shape(lambda: variant.state(config)))
+
+
+_known_state_shapes = functools.lru_cache(maxsize=32)(_state_shapes)
 
 
 class RecurrentAttention(Projections):

@@ -1,5 +1,7 @@
 """Hydra config groups, and a way to read one option without starting Hydra."""
 
+import copy
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -20,4 +22,9 @@ def options(group: str, folders: Sequence[Path] = ()) -> dict[str, Path]:
 def read(group: str, name: str, folders: Sequence[Path] = ()) -> dict[str, Any]:
     known = options(group, folders)
     require_choice(group, name, known)
-    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(known[name])))
+    return copy.deepcopy(_parsed(known[name].read_text("utf-8")))
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(text)))

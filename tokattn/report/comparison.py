@@ -15,14 +15,7 @@ if TYPE_CHECKING:
 DEPENDENT_AXES = ("window", "kv_heads", "position", "weight_format", "cache_dtype", "kernel")
 # An axis comes after those that it can follow from.
 AXES = (
-    "attention",
-    "d_model",
-    "dtype",
-    "context",
-    "batch",
-    "concurrency",
-    "decoding",
-    "seed",
+    *("attention", "d_model", "dtype", "context", "batch", "concurrency", "decoding", "seed"),
     *DEPENDENT_AXES,
 )
 # A series runs along these keys. Any other key that is swept starts a series of its own.

@@ -1,6 +1,7 @@
 """Whole-model costs, summed from each layer's. A cost that a variant does not declare is None."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -44,7 +45,7 @@ def _position_params(config: ModelConfig) -> int:
 
 
 def params(config: ModelConfig) -> int | None:
-    if (mixers := over_layers(config, lambda mixer, spec: mixer.params(spec.config))) is None:
+    if (mixers := over_layers(config, lambda _, spec: spec.mixer_params)) is None:
         return None
     rest = sum(layers * spec.other_params for spec, layers in config.layer_counts.items())
     streams = config.details.residual_streams
@@ -221,8 +222,23 @@ def largest(holds: Callable[[int], bool], limit: int = MAX_CONTEXT) -> int:
 
 
 def most_within(memory_bytes: float, needed: Callable[[int], int | None]) -> int | None:
-    """The largest count whose bytes fit in that much memory."""
-    return None if needed(1) is None else largest(lambda count: (needed(count) or 0) <= memory_bytes)
+    """The largest count up to MAX_CONTEXT whose bytes fit in that much memory."""
+    low, high = 1, MAX_CONTEXT
+    at_low, at_high = needed(low), needed(high)
+    if at_low is None or at_high is None:
+        return None
+    if at_low > memory_bytes or at_high <= memory_bytes:
+        return 0 if at_low > memory_bytes else high
+    # Bytes are mostly linear, so a line finds the answer at once. Every third step halves, for the rest.
+    steps = itertools.count(1)
+    while high - low > 1:
+        share = (memory_bytes - at_low) / (at_high - at_low) if next(steps) % 3 else 0.5
+        count = min(max(low + int(share * (high - low)), low + 1), high - 1)
+        if (held := needed(count) or 0) <= memory_bytes:
+            low, at_low = count, held
+        else:
+            high, at_high = count, held
+    return low
 
 
 def longest_context(config: ModelConfig, memory_bytes: float, batch: int = 1, chip: Chip = CPU) -> int | None:

@@ -82,6 +82,7 @@ class Estimate(Prediction):
         serving = functools.partial(costs.serving_bytes, config, chip=chip, node=node)
         at_peak = functools.partial(costs.peak_bytes, config, chip=chip, node=node)
         served, peak = serving(context, batch), at_peak(context, batch)
+        mixers = dict.fromkeys(config.attention)
         predicted = predict(config, hardware, context, batch, use)
         return cls(
             **vars(predicted),
@@ -96,7 +97,7 @@ class Estimate(Prediction):
             batch=batch,
             dtype=config.dtype,
             weight_format=weights.label(config),
-            cache_dtype="+".join(dict.fromkeys(variant.stored_dtype(config) for variant in config.attention)),
+            cache_dtype="+".join(dict.fromkeys(variant.stored_dtype(config) for variant in mixers)),
             params=costs.params(config),
             active_params=costs.active_params(config),
             weights_bytes=costs.weight_bytes(config),

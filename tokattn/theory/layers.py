@@ -207,7 +207,11 @@ class LayerSpec:
         own = prefixed(self.mixer.weights_prefix, self.mixer.matrices(self.config)) if self.mixer else {}
         return own | self.other_matrices
 
-    @property
+    @functools.cached_property
+    def mixer_params(self) -> int | None:
+        return self.mixer.params(self.config) if self.mixer else 0
+
+    @functools.cached_property
     def other_params(self) -> int:
         """All but the mixer's."""
         beside = {name: one for name, one in self.other_matrices.items() if not name.startswith("mlp.")}
