@@ -42,7 +42,7 @@ def record(run: str, scratch: Path) -> None:
 
 def keep(run: str, scratch: Path, seconds: float, recorded: Path = RECORDED) -> None:
     results = tokattn.read_results(scratch)
-    name, machine = run.split()[0], results.description["environment"]
+    name, machine = results.description["experiment"], results.description["environment"]
     target = results.description["settings"].get("target")
     folder = recorded / (f"{target}-compiled" if target else machine.get("platform", "cpu")) / name
     shutil.rmtree(folder, ignore_errors=True)

@@ -48,7 +48,7 @@ def world(true):
             for n in LENGTHS for way, exponent in [("cached", 1), ("naive", 2)]], {}),
         ("prefill_decode", ["batch"], [
             {"batch": 1, "context": 256, "decoding": "cached", **bounds}], {}),
-        ("estimate", ["concurrency"], [
+        ("serving", ["concurrency"], [
             {"concurrency": count, "context": 2048, "output_to_input_ratio": 5 * off}
             for count in (1, 64, 256)], {}),
         ("bill", ["line"], [{"line": 1, "cost_usd": 2}], bill | {"token_inflation": 1}),

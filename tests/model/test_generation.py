@@ -146,7 +146,7 @@ def test_sampling_follows_its_distribution(options, expected):
     [
         ([[64]], {}, "token id 64 is outside"),
         ([[1], []], {}, "not empty"),
-        ([1, 2], {}, "one list for each prompt"),
+        ([1, 2], {}, "one list of ids for each prompt"),
         ([[1.5]], {}, "whole numbers"),
         ([[1]], {"max_new_tokens": 0}, "max_new_tokens=0"),
         ([[1]], {"top_k": 3}, "set a temperature"),

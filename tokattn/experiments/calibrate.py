@@ -61,7 +61,7 @@ def points(request: Request, device: Device) -> Plan:
     planned = [
         ModelPoint(
             axes={"probe": name, "batch": batch, "context": context}
-            | {"kernel": "auto", "attention": config.attention[0].name},
+            | {"kernel": "auto", "attention": probes.ATTENTION.get(name, "full")},
             source=Source(config),
             chip=device.chip,
             batch=batch,

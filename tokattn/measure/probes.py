@@ -23,6 +23,7 @@ SHAPES: dict[str, dict[str, int]] = {
     },
     "experts": {"d_model": 768, "layers": 3, "heads": 6, "kv_heads": 2, "mlp_dim": 512, "vocab_size": 8192},
 }
+ATTENTION = {"recurrent": "gated_delta"}
 
 
 def loads(name: str, scale: float) -> list[tuple[int, int]]:
@@ -36,10 +37,9 @@ def model(name: str, scale: float, dtype: str) -> ModelConfig:
     sizes = {key: 16 * max(round(scale * shape[key] / 16), 1) for key in ("d_model", "mlp_dim", "vocab_size")}
     heads = {key: more * shape[key] for key in ("heads", "kv_heads")}
     head_dim = 2 * max(round(min(scale, 1) * shape["d_model"] / shape["heads"] / 2), 1)
-    own: dict[str, Any] = {
-        "recurrent": {"attention": "gated_delta"},
-        "experts": {"experts": Experts(count=16, active=2, dim=sizes["mlp_dim"])},
-    }
-    return build_config(
-        shape | sizes | heads | own.get(name, {}) | {"name": name, "dtype": dtype, "head_dim": head_dim}
-    )
+    own: dict[str, Any] = {"name": name, "dtype": dtype, "head_dim": head_dim}
+    if name in ATTENTION:
+        own["attention"] = ATTENTION[name]
+    if name == "experts":
+        own["experts"] = Experts(count=16, active=2, dim=sizes["mlp_dim"])
+    return build_config(shape | sizes | heads | own)
