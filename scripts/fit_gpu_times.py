@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from fit_kernels import fit_kernels
+from fit_modules import fit_modules
 
 from tokattn import configs
 from tokattn.measure.kernel_fit import fitted, range_of
@@ -35,9 +36,9 @@ CREDIT = """\
 # published in ai-dynamo/aiconfigurator (Apache-2.0). theory/times explains each constant.
 """
 ENGINE = Engine(launch_share=0.7, step_s=5e-4, layer_s=0, sequence_s=1e-5, activation_passes=10)
-SCHEDULER = Scheduler(
-    memory_share=0.9, stall_share=0.8, first_steps=3, crowding=0.05
-)  # 0.9 is vLLM's default
+# The share of memory is vLLM's default, and is not fitted.
+SCHEDULER = Scheduler(memory_share=0.9, stall_share=0.8, first_steps=3, crowding=0.05)
+NO_SERVER = "Only its kernels were measured: the overheads and ranges are those of servers on newer GPUs."
 OF_FIRST_TOKEN = ("first_steps", "crowding")
 TIMES = ["per_output_token_s", "first_token_s"]
 
@@ -161,11 +162,15 @@ def main() -> None:
     options = parser.parse_args()
     gpus = {name: Hardware.of(configs.read("hardware", name)) for name in GPUS}
     kernels, errors = fit_kernels(options.timings, gpus)
+    errors = pd.concat([errors, fit_modules(options.timings, options.models, gpus, kernels)])
     print("Kernels' mean error, on shapes that were left out:", errors.round(3).to_string(), sep="\n")
-    kernels["a100"] |= {kind: kernels["h100"][kind] for kind in ("recurrence_prefill", "recurrence_decode")}
+    lacking = [kind for kind in kernels["h100"] if "recurrence" in kind or "selection" in kind]
+    kernels["a100"] |= {kind: kernels["h100"][kind] for kind in lacking}
 
     def with_timing(name: str, engine: Engine, scheduler: Scheduler, *ranges: Any) -> Hardware:
-        return dataclasses.replace(gpus[name], timing=Timing(kernels[name], engine, scheduler, *ranges))
+        caveat = None if name in set(runs.hardware) else NO_SERVER
+        timing = Timing(kernels[name], engine, scheduler, *ranges, caveat)
+        return dataclasses.replace(gpus[name], timing=timing)
 
     runs = read_runs(options.timings, options.models)
     unfitted = {name: with_timing(name, ENGINE, SCHEDULER, *3 * [(1, 1)]) for name in GPUS}

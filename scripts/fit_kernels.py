@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,8 @@ STARTS = {
     "matmul": KernelModel(3e-6, 0.8, 0.9, 2, depth_s=8e-10, depth_limit=3000),
     "attention_prefill": KernelModel(1e-5, 0.8, 0.5, 1.3, 7e-9, 5000, task_s=1.5e-8, score_s=2e-13),
     "attention_decode": KernelModel(1e-5, 0.3, 0.9, 2, 1e-8, 300, task_s=2e-8),
+    "attention_prefill_selection": KernelModel(1e-5, 0.5, 1, 1, score_s=1e-11, gather_s=2e-10),
+    "attention_decode_selection": KernelModel(1e-4, 0.5, 1, 1, score_s=1e-11, gather_s=2e-10),
     "recurrence_prefill": KernelModel(2e-5, 0.1, 0.5, 1.5, 3e-8, 30000),
     "recurrence_decode": KernelModel(4e-6, 0.1, 0.4, 1.5),
     "experts": KernelModel(2e-5, 0.5, 0.8, 1.5, 2e-9, 8000, task_s=1e-7),
@@ -71,7 +74,9 @@ def _recurrences(rows: pd.DataFrame) -> Iterator[Table]:
 
 def _experts(rows: pd.DataFrame) -> Iterator[Table]:
     rows = rows[(rows.distribution == "power_law_1.01") & (rows.moe_tp_size * rows.moe_ep_size <= 8)]
-    rows = rows[rows.moe_dtype != "fp8"]  # on Hopper its kernel is untuned, and slower than bfloat16's
+    rows = rows[
+        rows.moe_dtype != "fp8"
+    ]  # checkpoints have block scales, and this kernel is untuned on Hopper
     for variety, own in rows.groupby(rows.moe_dtype.map(VARIETIES)):
         count, entries = own.num_experts, 3.0 * own.hidden_size * own.inter_size / own.moe_tp_size
         reached = count * (1 - (1 - own.topk / count) ** own.num_tokens)
@@ -99,8 +104,13 @@ READERS: dict[str, Callable[[pd.DataFrame], Iterator[Table]]] = {
 }
 
 
-def _fit(table: Table, hardware: Hardware) -> tuple[KernelModel, float]:
-    """Its constants, and its mean error on each third of the shapes when fitted to the other two."""
+def fit_kernel(
+    table: Table, hardware: Hardware, beside_s: Any = 0, fixed: tuple[str, ...] = ()
+) -> tuple[KernelModel, float]:
+    """Its constants, and its mean error on each third of the shapes when fitted to the other two.
+
+    `beside_s` is the time of other kernels that each row includes.
+    """
     kind, rows, work, shape = table
     start = STARTS.get(kind) or STARTS[kind.rpartition("_")[0]]
     rate = hardware.flops_per_s.get(kind.rpartition("_")[2], hardware.flops_per_s["bfloat16"])
@@ -108,11 +118,12 @@ def _fit(table: Table, hardware: Hardware) -> tuple[KernelModel, float]:
     measured, columns = rows.latency_ms.to_numpy() / 1e3, np.broadcast_arrays(*map(np.asarray, work))
 
     def seconds(model: KernelModel, chosen: np.ndarray) -> np.ndarray:
-        return model.seconds(Work(*(column[chosen] for column in columns)), rate, bandwidth)
+        own = model.seconds(Work(*(column[chosen] for column in columns)), rate, bandwidth)
+        return own + np.broadcast_to(beside_s, len(rows))[chosen]
 
     def fit(allowed: np.ndarray) -> KernelModel:
         chosen = np.random.default_rng(0).permutation(np.flatnonzero(allowed))[:FITTED_ROWS]
-        return fitted([start], lambda model: seconds(model, chosen), measured[chosen], pull=0.01)[0]
+        return fitted([start], lambda model: seconds(model, chosen), measured[chosen], fixed, pull=0.01)[0]
 
     thirds, held_out = shape.rank(method="dense").to_numpy() % 3, np.zeros(len(rows))
     for third in np.unique(thirds):
@@ -128,5 +139,5 @@ def fit_kernels(
     for file, read in READERS.items():
         for name, rows in pd.read_csv(folder / f"{file}.csv.gz").groupby("hardware"):
             for table in read(rows) if name in gpus else ():
-                models[name][table[0]], errors[name][table[0]] = _fit(table, gpus[name])
+                models[name][table[0]], errors[name][table[0]] = fit_kernel(table, gpus[name])
     return models, pd.DataFrame(errors)

@@ -25,7 +25,7 @@ from tokattn.errors import Unsupported, UserError
 from tokattn.theory import blocks
 from tokattn.theory.chip import Chip
 from tokattn.theory.config import ModelConfig
-from tokattn.theory.layers import Matrices, token_flops
+from tokattn.theory.layers import Choosing, Matrices, token_flops
 
 
 class Heads(NamedTuple):
@@ -306,6 +306,12 @@ class Softmax(Variant):
 
     def flops(self, config: ModelConfig, start: int, stop: int) -> int | None:
         return None if self._depends_on_text() else self._flops_formula(config)(start, stop)
+
+    def choosing(self, config: ModelConfig, start: int, stop: int) -> Choosing | None:
+        if not (self.selection and (ranking := self._ranking(config))):
+            return None
+        ranked, runs = self._rankings(start, stop), self.pairs(start, stop) // self.selection.block
+        return Choosing(ranking.flops * ranked, ranking.rows * ranked, ranking.rows * runs)
 
     def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int | None:
         if self._depends_on_text():

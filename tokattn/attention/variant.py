@@ -16,7 +16,7 @@ from tokattn.errors import UserError
 from tokattn.theory import blocks
 from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
-from tokattn.theory.layers import Matrices, Matrix, token_flops
+from tokattn.theory.layers import Choosing, Matrices, Matrix, token_flops
 
 if TYPE_CHECKING:
     from tokattn.attention.mask_rule import MaskRule
@@ -152,6 +152,10 @@ class Variant:
 
     def flops(self, config: ModelConfig, start: int, stop: int) -> int | None:
         """FLOPs of mixing the tokens at start..stop-1 with their past."""
+        return None
+
+    def choosing(self, config: ModelConfig, start: int, stop: int) -> Choosing | None:
+        """The part of that which goes into choosing keys, if it does choose."""
         return None
 
     def summed_flops(self, config: ModelConfig, contexts: range, cached: bool) -> int | None:

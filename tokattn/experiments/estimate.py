@@ -62,6 +62,8 @@ def points(request: Request, device: Device) -> Plan:
     uses = [
         deployment(node, one, settings.new_tokens, settings.hourly_price_usd) for one in values["concurrency"]
     ]
+    if len({use.concurrency is None for use in uses}) > 1:
+        raise UserError("sweep.concurrency cannot hold null: estimate the static batch in a run of its own")
     if len(shapes) * len(uses) * len(values["weight_format"]) > axes.MAX_POINTS:
         raise UserError(f"the sweep has more than {axes.MAX_POINTS:,} points: split it over several runs")
     return Plan(

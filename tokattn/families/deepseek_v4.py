@@ -11,7 +11,7 @@ from tokattn.families.family import Family, Fields, expert_names, mlp_names
 from tokattn.families.pieces import SLIDING, like_llama, on_every_layer, pattern_from, refuse
 from tokattn.theory import blocks
 from tokattn.theory.config import ModelConfig
-from tokattn.theory.layers import Matrices, Matrix, token_flops, total_size
+from tokattn.theory.layers import Choosing, Matrices, Matrix, token_flops, total_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,9 +104,14 @@ class Compressed(Variant):
         return blocks.causal_pairs(start, stop, self.window) + read - read_before, ranked - ranked_before
 
     def flops(self, config: ModelConfig, start: int, stop: int) -> int:
+        read, choosing = self._work(start, stop)[0], self.choosing(config, start, stop)
+        ranking = choosing.flops if choosing else 0
+        return read * blocks.pair_flops(config.heads, config.head_dim, config.head_dim) + ranking
+
+    def choosing(self, config: ModelConfig, start: int, stop: int) -> Choosing | None:
         read, ranked = self._work(start, stop)
         each_rank = 2 * self.index_heads * (self.index_dim + 1)
-        return read * blocks.pair_flops(config.heads, config.head_dim, config.head_dim) + ranked * each_rank
+        return Choosing(ranked * each_rank, ranked, read) if self.top else None
 
     def cache_traffic_bytes(self, config: ModelConfig, start: int, stop: int) -> int:
         if start == 0:

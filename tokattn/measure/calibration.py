@@ -27,6 +27,7 @@ KERNELS = {
     "experts": KernelModel(2e-5, 0.4, 0.5, 1.5, task_s=1e-5),
 }
 ENGINE = Engine(launch_share=1, step_s=5e-5, layer_s=1e-5, sequence_s=2e-6, activation_passes=10)
+CAVEAT = "These times are calibrated to tokattn's own engine. All-reduces and a server's scheduling are not."
 PULL = 0.02
 
 
@@ -90,7 +91,7 @@ def calibrate(hardware: Hardware, timed: Sequence[Timed]) -> Calibration:
         engine=engine,
         token_range=token,
         prefill_range=prefill,
-        borrowed_from=None,
+        caveat=CAVEAT,
     )
     return Calibration(timing, held_out)
 

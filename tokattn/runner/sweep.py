@@ -44,8 +44,8 @@ PUBLIC_COLUMNS = (
 # Default lengths stop where one prefill would take a few seconds.
 DEFAULT_PREFILL_FLOPS = {"cpu": 6e11, "gpu": 5e14, "hopper": 4e15, "tpu": 1e15}
 FEWEST_DEFAULT_CONTEXTS = 3
-# Of a target's hardware, all that the compiler is told.
-COMPILED_FOR = ("name", "memory_bytes", "bytes_per_s", "gpu", "jax_memory_share")
+# Of a target's hardware, what its rows can depend on.
+COMPILED_FOR = ("name", "memory_bytes", "bytes_per_s", "flops_per_s", "gpu", "jax_memory_share")
 PROGRAMS_VERSION = 3  # raised when costs change, so that no folder resumes into a mix of old rows and new
 
 

@@ -10,7 +10,7 @@ from tokattn.theory import costs, weights
 from tokattn.theory.config import ModelConfig
 from tokattn.theory.hardware import Hardware
 from tokattn.theory.times.floor import floor
-from tokattn.theory.times.passes import Pass
+from tokattn.theory.times.passes import Pass, unmeasured_formats
 from tokattn.theory.times.prediction import Deployment, Prediction, predict
 
 
@@ -126,7 +126,7 @@ class Estimate(Prediction):
             notes=(
                 *config.caveats.notes,
                 *_assumptions(config, hardware),
-                *_prediction_notes(hardware, predicted, use),
+                *_prediction_notes(config, hardware, predicted, use),
             ),
         )
 
@@ -155,12 +155,15 @@ def _format_notes(config: ModelConfig, hardware: Hardware) -> Iterator[str]:
         )
 
 
-def _prediction_notes(hardware: Hardware, predicted: Prediction, use: Deployment) -> Iterator[str]:
-    if predicted.prefill_predicted_s and (lender := hardware.timing.borrowed_from):
-        yield (
-            f"Nothing was measured on {hardware.name}: its predictions borrow the constants of {lender}, "
-            "with wider ranges. +experiment=calibrate fits its own."
-        )
+def _prediction_notes(
+    config: ModelConfig, hardware: Hardware, predicted: Prediction, use: Deployment
+) -> Iterator[str]:
+    if predicted.prefill_predicted_s is None:
+        return
+    if hardware.timing.caveat:
+        yield hardware.timing.caveat
+    if formats := " and ".join(sorted(unmeasured_formats(config, hardware))):
+        yield f"No kernel in {formats} was measured: predictions give it another format's efficiency."
     if predicted.largest_concurrency == 0:
         yield "Not one request fits, so the server's times and prices suppose devices with enough memory."
     elif (predicted.running_requests or use.concurrency) != use.concurrency:

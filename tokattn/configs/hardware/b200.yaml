@@ -46,6 +46,10 @@ timing:
       depth_s: 4.75e-09, depth_limit: 8000.0, task_s: 1.64e-07}
     all_reduce: {fixed_s: 6.97e-06, compute_share: 0.999, bandwidth_share: 0.66, sharpness: 1.0, depth_s: 2.22e-12,
       depth_limit: 4840000.0}
+    attention_prefill_selection: {fixed_s: 1.0e-05, compute_share: 1.0, bandwidth_share: 1.0, sharpness: 1.0,
+      score_s: 6.61e-15, gather_s: 2.41e-10}
+    attention_decode_selection: {fixed_s: 0.000121, compute_share: 1.0, bandwidth_share: 1.0, sharpness: 1.0,
+      score_s: 4.35e-15, gather_s: 1.17e-10}
   engine: {launch_share: 0.759, step_s: 0.000983, layer_s: 0.0, sequence_s: 3.47e-06, activation_passes: 24.4}
   scheduler: {memory_share: 0.9, stall_share: 0.837, first_steps: 6.54, crowding: 0.0394}
   token_range: [0.75, 1.47]

@@ -47,7 +47,7 @@ class Timing:
     token_range: Range
     prefill_range: Range
     first_token_range: Range
-    borrowed_from: str | None = None
+    caveat: str | None = None  # which goes into an estimate's notes
 
     def __post_init__(self) -> None:
         if missing := [kind for kind in KINDS if kind not in self.kernels]:
@@ -70,6 +70,7 @@ class Timing:
             token,
             prefill,
             first,
+            settings.get("caveat"),
         )
 
     def as_yaml(self) -> str:
@@ -81,6 +82,7 @@ class Timing:
             "engine": vars(self.engine),
             "scheduler": vars(self.scheduler),
             **{name: list(getattr(self, name)) for name in RANGES},
+            **({"caveat": self.caveat} if self.caveat else {}),
         }
         return yaml.safe_dump({"timing": stored}, default_flow_style=None, sort_keys=False, width=100)
 
@@ -90,7 +92,12 @@ class Timing:
         wider: dict[str, Any] = {
             name: (round(low**2, 2), round(high**2, 2)) for name, (low, high) in ranges.items()
         }
-        return dataclasses.replace(self, borrowed_from=lender, **wider)
+        caveat = (
+            f"Nothing was measured on this hardware: its predictions borrow the constants of {lender}, "
+            "with wider ranges. +experiment=calibrate fits its own."
+        )
+        return dataclasses.replace(self, caveat=caveat, **wider)
 
     def kernel(self, kind: str, variety: str | None) -> KernelModel:
-        return self.kernels.get(f"{kind}_{variety}") or self.kernels[kind]
+        nearest = "fp8" if variety == "int8" else variety  # which also scales its activations first
+        return self.kernels.get(f"{kind}_{nearest}") or self.kernels[kind]

@@ -14,6 +14,7 @@ class Work(NamedTuple):
     depth: Any = 0  # steps that must follow one another: a dot product's length, or the keys of a query
     tasks: Any = 0  # pieces that are each set up and finished by themselves
     scores: Any = 0  # exponentials, which the matrix units do not compute
+    gathers: Any = 0  # fetches from scattered places
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class KernelModel:
     depth_limit: float = 0  # ...up to this many, beyond which the kernel splits them among its cores
     task_s: float = 0
     score_s: float = 0
+    gather_s: float = 0
 
     def seconds(self, work: Work, flops_per_s: float, bytes_per_s: float) -> Any:
         computing = work.flops / (self.compute_share * flops_per_s) + self.score_s * work.scores
@@ -34,7 +36,7 @@ class KernelModel:
         ratio = np.minimum(computing, reading) / longer
         both = longer * (1 + ratio**self.sharpness) ** (1 / self.sharpness)
         waiting = self.depth_s * np.minimum(work.depth, self.depth_limit) + self.task_s * work.tasks
-        return self.fixed_s + both + waiting
+        return self.fixed_s + both + waiting + self.gather_s * work.gathers
 
 
 def matmul(tokens: Any, rows: Any, columns: Any, weight_bytes: Any, item_bytes: int) -> Work:

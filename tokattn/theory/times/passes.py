@@ -11,7 +11,7 @@ from jaxtyping import Float
 from tokattn.theory import blocks, weights
 from tokattn.theory.config import ModelConfig
 from tokattn.theory.hardware import Hardware
-from tokattn.theory.layers import LayerSpec
+from tokattn.theory.layers import LayerSpec, total_size
 from tokattn.theory.node import Node
 from tokattn.theory.times import kernels
 from tokattn.theory.times.constants import Engine
@@ -47,7 +47,7 @@ class Pass(NamedTuple):
 class Call(NamedTuple):
     part: str
     kind: str
-    variety: str | None  # picks the kind's constants for a narrow format, where it has its own
+    variety: str | None  # a narrow format or a selection, for which the kind may have other constants
     work: Work
     repeats: int
 
@@ -99,32 +99,45 @@ def _experts(config: ModelConfig, hardware: Hardware, node: Node, step: Pass) ->
         yield Call("experts", "experts", variety, work, layers)
 
 
-def _mixing(spec: LayerSpec, layers: int, node: Node, step: Pass) -> Call:
+def mixing(spec: LayerSpec, layers: int, node: Node, step: Pass) -> Iterator[Call]:
     mixer, config, tokens = spec.mixer, spec.config, step.tokens_in(spec)
     assert mixer
-    flops = mixer.flops(config, step.stop - tokens, step.stop)
-    traffic = mixer.cache_traffic_bytes(config, step.stop - tokens, step.stop)
+    start, share = step.stop - tokens, node.cache_share(spec)
+    flops = mixer.flops(config, start, step.stop)
+    traffic = mixer.cache_traffic_bytes(config, start, step.stop)
     last_flops = mixer.flops(config, step.stop - 1, step.stop)
     if flops is None or traffic is None or last_flops is None or mixer.projection_flops(config) is None:
         raise Undeclared
-    keys = (
-        tokens
-        if mixer.is_recurrent
-        else last_flops / blocks.pair_flops(config.heads, config.head_dim, config.value_dim)
-    )
-    share = node.cache_share(spec)
+    kind = f"{'recurrence' if mixer.is_recurrent else 'attention'}_{'decode' if tokens == 1 else 'prefill'}"
+    if choosing := mixer.choosing(config, start, step.stop):
+        flops -= choosing.flops
+        ranking, ranked, gathered = (step.batch * share * count for count in choosing)
+        yield Call("attention", kind, "selection", Work(ranking, 0, scores=ranked, gathers=gathered), layers)
+    keys = last_flops / blocks.pair_flops(config.heads, config.head_dim, config.value_dim)
+    # Nothing says how to divide the parameters that are in no matrix, so each device reads them all.
+    loose = max((spec.mixer_params or 0) - total_size(mixer.matrices(config)), 0)
     work = kernels.mixing(
         step.batch * flops / node.tensor,
-        step.batch * traffic * share,
+        step.batch * traffic * share + loose * config.item_bytes,
         step.batch,
         tokens,
         config.heads / node.tensor,
         mixer.cache_heads(config) * share,
         config.head_dim,
-        keys,
+        tokens if mixer.is_recurrent else keys,
     )
-    kind = f"{'recurrence' if mixer.is_recurrent else 'attention'}_{'decode' if tokens == 1 else 'prefill'}"
-    return Call("attention", kind, None, work, layers)
+    yield Call("attention", kind, None, work, layers)
+
+
+def unmeasured_formats(config: ModelConfig, hardware: Hardware) -> set[str]:
+    """Those that have no constants of their own on this hardware."""
+    return {
+        one.format.name
+        for one in weights.stored(config)
+        if one.format
+        and f"{'experts' if one.name.startswith('mlp.experts.') else 'matmul'}_{_variety(one, hardware)}"
+        not in hardware.timing.kernels
+    }
 
 
 def calls(config: ModelConfig, hardware: Hardware, node: Node, step: Pass) -> Iterator[Call]:
@@ -132,7 +145,7 @@ def calls(config: ModelConfig, hardware: Hardware, node: Node, step: Pass) -> It
     yield from _experts(config, hardware, node, step)
     for spec, layers in config.layer_counts.items():
         if spec.mixer:
-            yield _mixing(spec, layers, node, step)
+            yield from mixing(spec, layers, node, step)
         if node.tensor > 1:  # each half of a layer ends by summing the devices' results
             message = step.batch * step.tokens_in(spec) * config.d_model * config.item_bytes
             halves = bool(spec.mixer) + spec.config.details.has_mlp

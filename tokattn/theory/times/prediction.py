@@ -1,9 +1,10 @@
 """The times and prices that `estimate` predicts: of one static batch, and of a server."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokattn.errors import UserError, require_count
 from tokattn.theory import costs
@@ -16,6 +17,7 @@ from tokattn.theory.times.floor import floor
 from tokattn.theory.times.passes import PARTS, Pass
 
 Columns = dict[str, Any]
+NEXT_TURN_TOKENS = 256  # that are taken to follow a cached prompt
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Prediction:
     output_tokens_high_per_s: float | None = None
     # Of the server, or else of the static batch.
     output_to_input_ratio: float | None = None
+    output_to_input_low_ratio: float | None = None
+    output_to_input_high_ratio: float | None = None
     million_input_tokens_usd: float | None = None
     million_input_tokens_low_usd: float | None = None
     million_input_tokens_high_usd: float | None = None
@@ -91,11 +95,20 @@ class Prediction:
     million_output_tokens_high_usd: float | None = None
 
 
-def _ranged(name: str, unit: str, value: float, ends: Range, least: float | None = None) -> Columns:
+class Shares(NamedTuple):
+    """The node's time for each token."""
+
+    input_s: float
+    output_s: float
+    input_floor_s: float
+    output_floor_s: float
+
+
+def _ranged(name: str, unit: str, value: float, ends: Range, least: float = 0) -> Columns:
     low, high = (float(value * end) for end in ends)
     return {
         f"{name}_{unit}": float(value),
-        f"{name}_low_{unit}": max(low, least or 0),
+        f"{name}_low_{unit}": min(max(low, least), float(value)),
         f"{name}_high_{unit}": high,
     }
 
@@ -114,72 +127,83 @@ class Predictor:
         totals = passes.totals(self.config, self.hardware, self.node, Pass(start, stop, batch))
         return totals.parts_s(self.hardware.timing.engine)
 
-    def floor_s(self, start: int, stop: int, batch: int) -> float | None:
-        return floor(self.config, self.hardware, self.node, Pass(start, stop, batch)).seconds
+    def floor_s(self, start: int, stop: int, batch: int) -> float:
+        """0 if it has none."""
+        return floor(self.config, self.hardware, self.node, Pass(start, stop, batch)).seconds or 0
 
-    def static(self, context: int, batch: int) -> Columns:
+    def static(self, context: int, batch: int) -> tuple[Columns, Shares]:
         timing = self.hardware.timing
-        found: Columns = {}
-        for name, whole, start, ends in (
-            ("prefill", "prefill_predicted", 0, timing.prefill_range),
-            ("decode", "decode_per_token_predicted", context - 1, timing.token_range),
-        ):
-            parts = self.parts_s(start, context, batch)
-            found |= _ranged(whole, "s", parts.sum(), ends, self.floor_s(start, context, batch))
-            found |= _split(name, parts)
-        return found
+        prefill, decode = (self.parts_s(start, context, batch) for start in (0, context - 1))
+        prefill_floor, decode_floor = (self.floor_s(start, context, batch) for start in (0, context - 1))
+        found = {
+            **_ranged("prefill_predicted", "s", prefill.sum(), timing.prefill_range, prefill_floor),
+            **_split("prefill", prefill),
+            **_ranged("decode_per_token_predicted", "s", decode.sum(), timing.token_range, decode_floor),
+            **_split("decode", decode),
+        }
+        tokens = batch * context
+        return found, Shares(
+            prefill.sum() / tokens, decode.sum() / batch, prefill_floor / tokens, decode_floor / batch
+        )
 
-    def serving(self, load: server.Load) -> tuple[Columns, float, float]:
-        """Also the node's seconds for an input token and for an output token. They add up to its time."""
+    def serving(self, load: server.Load) -> tuple[Columns, Shares]:
         timing, (prompt, new, _) = self.hardware.timing, load
         steps = server.steps(self.config, self.hardware, self.node, load)
         served = server.served(load, steps, timing.engine, timing.scheduler)
         prefill, decode = (one.parts_s(timing.engine) for one in (steps.prefill, steps.decode))
         stalls = (served.per_output_token_s - decode.sum()) / prefill.sum()
+        prefill_floor = self.floor_s(0, prompt, 1)
         token_floor = self.floor_s(server.middle(load) - 1, server.middle(load), steps.running)
-        low, high = timing.token_range
+        rate, (low, high) = served.output_tokens_per_s, timing.token_range
+        fastest = 1 / (prefill_floor / new + (new - 1) / new * token_floor / steps.running)
+        # A server that has a little more memory than is supposed here has no queue.
+        soonest, latest = timing.first_token_range
+        first_ends = (soonest * (1 - served.queue_s / served.first_token_s), latest)
         found = {
             "largest_concurrency": server.largest_concurrency(self.config, self.hardware, self.node, load),
             "running_requests": steps.running,
             "per_output_token_roofline_s": token_floor,
             **_ranged("per_output_token", "s", served.per_output_token_s, timing.token_range, token_floor),
             **_split("per_output_token", decode + stalls * prefill),
-            **_ranged(
-                "first_token", "s", served.first_token_s, timing.first_token_range, self.floor_s(0, prompt, 1)
-            ),
-            **_ranged("output_tokens", "per_s", served.output_tokens_per_s, (1 / high, 1 / low)),
+            **_ranged("first_token", "s", served.first_token_s, first_ends, prefill_floor),
+            **_ranged("output_tokens", "per_s", rate, (1 / high, min(1 / low, fastest / rate))),
         }
         input_s, output_s = prefill.sum() / prompt, decode.sum() / steps.running
-        scale = new / served.output_tokens_per_s / (prompt * input_s + new * output_s)
-        return found, scale * input_s, scale * output_s
+        scale = new / rate / (prompt * input_s + new * output_s)  # so that the two add up to all its time
+        return found, Shares(
+            scale * input_s, scale * output_s, prefill_floor / prompt, token_floor / steps.running
+        )
 
-    def cached_share(self, context: int, new_tokens: int) -> float:
+    def cached_share(self, context: int) -> float:
         """Of its prefill, what a cached prompt still costs: the attention that the next turn pays to it."""
-        after, alone = (self.parts_s(start, start + new_tokens, 1).sum() for start in (context, 0))
+        after, alone = (self.parts_s(start, start + NEXT_TURN_TOKENS, 1).sum() for start in (context, 0))
         return max(after - alone, 0) / self.parts_s(0, context, 1).sum()
+
+    def prices(self, shares: Shares, context: int, hourly_price_usd: float | None) -> Columns:
+        prefill, token = self.hardware.timing.prefill_range, self.hardware.timing.token_range
+        apart = (token[0] / prefill[1], token[1] / prefill[0])
+        found = _ranged("output_to_input", "ratio", shares.output_s / shares.input_s, apart)
+        if hourly_price_usd:
+            usd = 1e6 * self.node.tensor * hourly_price_usd / 3600
+            for name, seconds, ends, least in (
+                ("input", shares.input_s, prefill, shares.input_floor_s),
+                ("cached", shares.input_s * self.cached_share(context), prefill, 0),
+                ("output", shares.output_s, token, shares.output_floor_s),
+            ):
+                found |= _ranged(f"million_{name}_tokens", "usd", usd * seconds, ends, usd * least)
+        return found
 
 
 def predict(config: ModelConfig, hardware: Hardware, context: int, batch: int, use: Deployment) -> Prediction:
-    """Empty if a variant does not declare its costs, or the hardware has no rate for the dtype."""
-    if config.dtype not in hardware.flops_per_s:
-        return Prediction()
-    predictor, new_tokens = Predictor(config, hardware, use.node), int(use.new_tokens)
-    try:
-        found = predictor.static(context, batch)
-        input_s = found["prefill_predicted_s"] / (batch * context)
-        output_s = found["decode_per_token_predicted_s"] / batch
-        if use.concurrency:
-            of_server, input_s, output_s = predictor.serving(
-                server.Load(context, new_tokens, int(use.concurrency))
-            )
-            found |= of_server
-        if use.hourly_price_usd:
-            cached_s = input_s * predictor.cached_share(context, new_tokens)
-            million_usd_per_s = 1e6 * use.node.tensor * use.hourly_price_usd / 3600
-            for name, seconds in {"input": input_s, "cached": cached_s, "output": output_s}.items():
-                found |= _ranged(
-                    f"million_{name}_tokens", "usd", seconds * million_usd_per_s, hardware.timing.token_range
-                )
-    except passes.Undeclared:
-        return Prediction()
-    return Prediction(**found, output_to_input_ratio=float(output_s / input_s))
+    """Empty where a variant does not declare its costs, or if the hardware has no rate for the dtype."""
+    predictor = Predictor(config, hardware, use.node)
+    found: Columns = {}
+    if config.dtype in hardware.flops_per_s:
+        with contextlib.suppress(passes.Undeclared):
+            found, shares = predictor.static(context, batch)
+            if use.concurrency:
+                load = server.Load(context, int(use.new_tokens), int(use.concurrency))
+                of_server, shares = predictor.serving(load)
+                found |= of_server
+            found |= predictor.prices(shares, context, use.hourly_price_usd)
+    return Prediction(**found)

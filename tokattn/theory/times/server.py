@@ -31,6 +31,7 @@ class Served(NamedTuple):
     per_output_token_s: Any
     first_token_s: Any
     output_tokens_per_s: Any  # of all requests together
+    queue_s: Any  # the part of `first_token_s` that is spent waiting for memory
 
 
 def middle(load: Load) -> int:
@@ -74,4 +75,4 @@ def served(load: Load, steps: Steps, engine: Engine, scheduler: Scheduler) -> Se
     )
     # By Little's law, those that do not fit wait for their share of an answer.
     queue_s = (load.concurrency / steps.running - 1) * answer_s
-    return Served(per_token_s, admitted_s + queue_s, steps.running * load.new_tokens / answer_s)
+    return Served(per_token_s, admitted_s + queue_s, steps.running * load.new_tokens / answer_s, queue_s)
