@@ -164,7 +164,7 @@ def main() -> None:
     kernels, errors = fit_kernels(options.timings, gpus)
     errors = pd.concat([errors, fit_modules(options.timings, options.models, gpus, kernels)])
     print("Kernels' mean error, on shapes that were left out:", errors.round(3).to_string(), sep="\n")
-    lacking = [kind for kind in kernels["h100"] if "recurrence" in kind or "selection" in kind]
+    lacking = [kind for kind in kernels["h100"] if kind not in kernels["a100"] and "experts" not in kind]
     kernels["a100"] |= {kind: kernels["h100"][kind] for kind in lacking}
 
     def with_timing(name: str, engine: Engine, scheduler: Scheduler, *ranges: Any) -> Hardware:

@@ -20,6 +20,9 @@ VARIETIES |= {"w4a16_mxfp4": "_widened", "int4_wo": "_widened"}
 # Where each fit starts. A constant that is 0 is one that the kind does not have.
 STARTS = {
     "matmul": KernelModel(3e-6, 0.8, 0.9, 2, depth_s=8e-10, depth_limit=3000),
+    **dict.fromkeys(
+        ("matmul_fp8", "matmul_fp4"), KernelModel(5e-6, 0.8, 0.9, 2, 5e-10, 8000, 5e-9, input_s=1e-12)
+    ),
     "attention_prefill": KernelModel(1e-5, 0.8, 0.5, 1.3, 7e-9, 5000, task_s=1.5e-8, score_s=2e-13),
     "attention_decode": KernelModel(1e-5, 0.3, 0.9, 2, 1e-8, 300, task_s=2e-8),
     "attention_prefill_selection": KernelModel(1e-5, 0.5, 1, 1, score_s=1e-11, gather_s=2e-10),

@@ -8,6 +8,7 @@ from support import outside_data
 
 import tokattn
 from tokattn import configs
+from tokattn.claims.claim import Claim
 from tokattn.errors import Unreachable
 from tokattn.experiments import claims as experiment
 from tokattn.runner.axes import KEYS
@@ -193,3 +194,20 @@ def test_bad_settings_are_refused_before_any_run(run, tmp_path, override, messag
     with pytest.raises(tokattn.UserError, match=message):
         run("claims", override)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("test", "low", "high", "verdict"),
+    [
+        ("near", 4.5, 5.5, "holds"),
+        ("near", 4.5, 6.5, "inconclusive"),
+        ("near", 1, 9, "inconclusive"),
+        ("near", 6.5, 9, "differs"),
+        ("over", 6.5, 9, "holds"),
+        ("over", 5.5, 9, "inconclusive"),
+        ("under", 4.5, 9, "differs"),
+    ],
+)
+def test_a_verdict_needs_its_whole_interval(test, low, high, verdict):
+    claim = Claim("it", "said", published=5, unit="ratio", tolerance=1, test=test)
+    assert claim.verdict((low + high) / 2, low, high) == verdict

@@ -7,6 +7,7 @@ from support import IN_PROCESS, ROOT, hardware, outside_data
 import tokattn
 from tokattn.experiments import calibrate
 from tokattn.measure import calibration, probes
+from tokattn.report import files
 from tokattn.theory.hardware import Hardware
 from tokattn.theory.times.prediction import Predictor
 
@@ -25,9 +26,24 @@ def test_a_servers_report(run):
     cost = tokattn.estimate("llama-3.1-70b", context=2048, concurrency=64, hourly_price_usd=2.5, **asked)
     for name in ("per_output_token_s", "first_token_s", "million_output_tokens_usd", "largest_concurrency"):
         assert results.rows[1][name] == getattr(cost, name)
-    assert f"each gets {1 / cost.per_output_token_s:.0f} tokens a second" in results.report.findings[1]
-    files = {path.name for path in results.folder.iterdir()}
-    assert {"price.png", "output_to_input.png", "prices.tex", "split.md"} <= files
+    assert f"each gets {1 / cost.per_output_token_s:.3g} tokens a second" in results.report.findings[1]
+    written = {path.name for path in results.folder.iterdir()}
+    assert {"price.png", "output_to_input.png", "prices.tex", "split.md"} <= written
+
+
+def test_servers_are_compared_by_their_predictions(run, monkeypatch):
+    monkeypatch.setattr(files, "write", lambda *arguments: None)
+    one, other = (
+        run("serving", "context=512", "concurrency=4", f"hardware={name}", folder=name)
+        for name in ("h100", "b200")
+    )
+    results = run("compare", f"folders=[{one.folder},{other.folder}]")
+    ratios, said = results.table.set_index("quantity").to_baseline_ratio, " ".join(results.report.findings)
+    assert (
+        ratios.per_output_token_s == other.rows[0]["per_output_token_s"] / one.rows[0]["per_output_token_s"]
+    )
+    assert "not measurements" in said and "noise" not in said and "error bars" not in said
+    assert list(results.report.tables[0].headers) == ["folder", "hardware"]
 
 
 def invented_probes(device):
@@ -84,6 +100,7 @@ def test_a_sweep_runs_on_the_calibrated_threads_and_says_how_far_off_it_is(run, 
     (row,) = results.rows
     error = abs(row["prefill_predicted_s"] / row["prefill_s"] - 1)
     assert row["threads"] == 1 and row["prefill_predicted_low_s"] < row["prefill_predicted_s"]
+    assert (results.folder / "predicted.png").exists()
     assert any(f"prefill are {error:.0%} off" in finding for finding in results.report.findings)
 
 

@@ -101,9 +101,40 @@ def test_devices_share_the_weights():
     assert one.serving_bytes / 4 < four.serving_bytes < 1.01 * one.serving_bytes / 4
 
 
-def test_a_model_that_does_not_fit_says_so():
-    cost = tokattn.estimate("llama-3.1-70b", concurrency=4)
-    assert cost.largest_concurrency == 0 and any("Not one request fits" in note for note in cost.notes)
+@pytest.mark.parametrize("load", [{"concurrency": 4}, {"batch": 4}])
+def test_what_does_not_fit_has_no_price(load):
+    cost = tokattn.estimate("llama-3.1-70b", **load, hourly_price_usd=1)
+    assert cost.million_output_tokens_usd is cost.output_to_input_ratio is None
+    assert any("no prices" in note for note in cost.notes)
+
+
+@pytest.mark.parametrize("new_tokens", [1, 16, 1024])
+def test_throughput_never_falls_with_concurrency_nor_passes_the_floor(new_tokens):
+    asked = {"hardware": "l4", "context": 8192, "new_tokens": new_tokens, "hourly_price_usd": 3.6}
+    costs = [tokattn.estimate("llama-3.2-1b", **asked, concurrency=count) for count in (1, 2, 4, 16)]
+    assert np.all(np.diff([cost.output_tokens_per_s for cost in costs]) > -1e-9)
+    alone = costs[0]
+    assert alone.first_token_s == pytest.approx(alone.prefill_predicted_s)
+    least_s = alone.prefill_roofline_s + (new_tokens - 1) * alone.per_output_token_roofline_s
+    assert alone.output_tokens_high_per_s <= 1.000001 * new_tokens / least_s
+    assert alone.million_output_tokens_low_usd >= 0.999999e3 * alone.per_output_token_roofline_s
+
+
+def test_a_cached_tokens_price_does_not_depend_on_the_answer():
+    short, long = (tokattn.estimate("llama-3.1-8b", new_tokens=n, hourly_price_usd=1) for n in (16, 32768))
+    shares = [cost.million_cached_tokens_usd / cost.million_input_tokens_usd for cost in (short, long)]
+    assert shares[0] == pytest.approx(shares[1])
+
+
+def test_int8_is_no_faster_than_fp8_and_says_that_it_was_not_measured():
+    fp8, int8 = (tokattn.estimate("llama-3.1-8b", context=4096, weight_format=one) for one in ("fp8", "int8"))
+    assert int8.prefill_predicted_s == pytest.approx(fp8.prefill_predicted_s, rel=0.01)
+    assert [any("No kernel in" in note for note in cost.notes) for cost in (fp8, int8)] == [False, True]
+
+
+def test_devices_do_not_divide_an_index():
+    one, eight = (tokattn.estimate("deepseek-v3.2", context=32768, tensor=count) for count in (1, 8))
+    assert eight.prefill_attention_s > one.prefill_attention_s / 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,9 +142,10 @@ class Declared(Variant):
     """Full attention's costs, with a part of its cache read."""
 
     read: float = 1
+    more_params: int = 0
 
     def params(self, config):
-        return full.params(config)
+        return full.params(config) + self.more_params
 
     def projection_flops(self, config):
         return full.projection_flops(config)
@@ -138,6 +170,8 @@ def test_a_users_variant_is_predicted_from_what_it_declares(monkeypatch):
     assert same.decode_per_token_predicted_s == pytest.approx(usual.decode_per_token_predicted_s, rel=0.05)
     assert same.prefill_predicted_s == pytest.approx(usual.prefill_predicted_s, rel=0.05)
     assert half.decode_attention_s == pytest.approx(same.decode_attention_s / 2, rel=0.05)
+    heavy = cost(Declared(more_params=10**9))
+    assert heavy.decode_per_token_predicted_s > heavy.decode_per_token_roofline_s
     assert cost(Variant()).decode_per_token_predicted_s is None
 
 
@@ -160,7 +194,7 @@ def test_constants_survive_their_file():
         ({"tensor": 16}, "more than one node"),
         ({"tensor": 3}, "must divide the 32 heads"),
         ({"tensor": 4, "expert": 3}, "must divide tensor"),
-        ({"tensor": 4, "expert": 2}, "too few experts"),
+        ({"tensor": 4, "expert": 2}, "has no experts"),
         ({"tensor": 2, "hardware": CARD}, "link_bytes_per_s"),
         ({"concurrency": 0}, "concurrency"),
         ({"concurrency": 2, "batch": 2}, "leave out batch"),
@@ -176,4 +210,5 @@ def test_what_cannot_be_predicted_is_refused(asked, named):
 
 
 def test_a_file_can_borrow_from_any_preset():
-    assert Hardware.of(CARD | {"timing": "a100"}).timing.kernels == hardware("a100").timing.kernels
+    timing, through_t4 = (Hardware.of(CARD | {"timing": name}).timing for name in ("a100", "t4"))
+    assert timing.kernels == hardware("a100").timing.kernels and timing == through_t4

@@ -36,7 +36,11 @@ class Claim:
         if not (0 <= self.tolerance < math.inf and math.isfinite(self.published)):
             raise UserError(f"{self.claim!r} needs a finite published figure, and a tolerance of 0 or more")
 
-    def verdict(self, ours: float | None) -> str:
+    def verdict(self, ours: float | None, low: float | None = None, high: float | None = None) -> str:
+        """All of an interval must pass the test, or all of it fail."""
         if ours is None:
             return "not_measurable"
-        return "holds" if TESTS[self.test](ours - self.published, self.tolerance) else "differs"
+        low, high = (ours if end is None else end for end in (low, high))
+        nearest = min(max(self.published, low), high)
+        passes = {TESTS[self.test](one - self.published, self.tolerance) for one in (low, nearest, high)}
+        return "inconclusive" if len(passes) > 1 else "holds" if all(passes) else "differs"

@@ -23,7 +23,7 @@ NEAR_LIMIT = 0.9  # of the model's context
 class Reading(NamedTuple):
     ours: float
     basis: str
-    margin: float = 0  # of its interval
+    interval: tuple[float, float] | None = None
 
 
 class NotMeasurable(Exception):
@@ -47,7 +47,9 @@ def _one_series(rows: "pd.DataFrame", run: Row, *besides: str) -> tuple[str, "pd
 
 def value(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
     label, part = _one_series(_having(rows, column), run)
-    return Reading(part[column].iloc[0], label)
+    name, _, unit = column.rpartition("_")
+    ends = part.reindex(columns=[f"{name}_{end}_{unit}" for end in ("low", "high")]).iloc[0]
+    return Reading(part[column].iloc[0], label, tuple(ends) if ends.notna().all() else None)
 
 
 def leading_share(rows: "pd.DataFrame", run: Row, top: str, bottom: str) -> Reading:
@@ -69,7 +71,7 @@ def exponent(rows: "pd.DataFrame", run: Row, column: str) -> Reading:
     label, part = _one_series(_having(rows, column), run, "context")
     if not (law := summary.fit(part, column)):
         raise NotMeasurable(f"a fit needs {column} at {fits.FIT_POINTS} lengths")
-    return Reading(law.exponent, f"{label}: {law}", law.margin)
+    return Reading(law.exponent, f"{label}: {law}", (law.exponent - law.margin, law.exponent + law.margin))
 
 
 def step_exponent(rows: "pd.DataFrame", run: Row) -> Reading:

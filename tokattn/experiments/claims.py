@@ -23,13 +23,19 @@ from tokattn.runner.request import Request, Settings, as_list
 from tokattn.runner.results import Results, read_results
 from tokattn.tokens.corpus import corpus_files
 from tokattn.tokens.text import digest
-from tokattn.units import human
+from tokattn.units import human, is_missing
 
 if TYPE_CHECKING:
     import pandas as pd
 
 STATED = ("claim", "source", "published", "unit", "test", "tolerance")
-VERDICTS = {"holds": "hold", "differs": "differ", "not_measurable": "could not be measured"}
+OURS = ("ours", "ours_low", "ours_high")
+VERDICTS = {
+    "holds": "hold",
+    "differs": "differ",
+    "inconclusive": "are inconclusive",
+    "not_measurable": "could not be measured",
+}
 
 
 @dataclass
@@ -48,10 +54,7 @@ def read(claim: Claim, results: Results) -> Reading:
             rows = rows[rows[key] == wanted]
         if rows.empty or (key not in rows and settings.get(key) != wanted):
             raise NotMeasurable(f"{results.description['experiment']} has no row with {key} {wanted}")
-    found = READINGS[claim.reading](rows, results.description, *claim.columns)
-    if abs(found.ours - claim.published) < found.margin and claim.verdict(found.ours) == "differs":
-        raise NotMeasurable(f"too noisy to tell ({found.basis}): raise timing.rounds")
-    return found
+    return READINGS[claim.reading](rows, results.description, *claim.columns)
 
 
 def stored_runs(folder: str) -> list[Results]:
@@ -142,15 +145,16 @@ def find(evidence: Evidence, claim: Claim) -> tuple[Reading, Results]:
 
 
 def measured(evidence: Evidence, claim: Claim) -> Row:
-    (ours, basis, _), results = find(evidence, claim)
+    (ours, basis, interval), results = find(evidence, claim)
     if claim.against:
         (base, its_basis, _), _ = find(evidence, dataclasses.replace(claim, **claim.against))
         if not base or its_basis != basis:
             raise NotMeasurable(f"{ours:g} of {basis} cannot be set against {base:g} of {its_basis}")
         basis = f"{human(claim.columns[0], ours)} against {human(claim.columns[0], base)}"
-        ours /= base
+        ours, interval = ours / base, None
     return {
         "ours": float(ours),
+        **dict(zip(("ours_low", "ours_high"), map(float, interval or ()), strict=False)),
         "basis": "; ".join(filter(None, [basis, claim.remark])),
         "figure": claim.figure and os.path.relpath(results.folder / claim.figure, evidence.request.folder),
         "device": results.description["environment"].get("device"),
@@ -166,17 +170,18 @@ def measure(point: Point, bench: Bench) -> Iterator[Row]:
         row |= {"status": "skipped", "reason": str(error)}
     except UserError as error:
         row |= {"status": "error", "reason": str(error)}
-    yield row | {"verdict": claim.verdict(row.get("ours"))}
+    yield row | {"verdict": claim.verdict(*map(row.get, OURS))}
 
 
 def report(table: "pd.DataFrame", description: Row) -> Report:
     frame = table.assign(
         **{column: list(map(shown, table[column], table.unit)) for column in ("published", "ours")},
+        interval=list(map(interval_of, table.itertuples())),
         tolerance=list(map(rule, table.itertuples())),
         source=table.source.str.split(",").str[0],
     )
     counts = [f"{(table.verdict == name).sum()} {words}" for name, words in VERDICTS.items()]
-    verdicts = ("claim", "source", "published", "ours", "tolerance", "verdict", "figure")
+    verdicts = ("claim", "source", "published", "ours", "interval", "tolerance", "verdict", "figure")
     return Report(
         [
             f"Of {len(table)} claims, {', '.join(counts[:-1])} and {counts[-1]}.",
@@ -199,6 +204,11 @@ def shown(number: float, unit: str) -> str:
     return f"n^{text}" if text and unit == "exponent" else text
 
 
+def interval_of(row: Any) -> str:
+    ends = dict.fromkeys(shown(end, row.unit) for end in (row.ours_low, row.ours_high) if not is_missing(end))
+    return " to ".join(ends) if len(ends) > 1 else ""
+
+
 def rule(row: Any) -> str:
     if row.test == "near":
         return f"± {human(f'_{row.unit}', row.tolerance)}"
@@ -212,6 +222,6 @@ EXPERIMENT = Experiment(
     report=report,
     settings=ClaimsSettings,
     keys=("name",),
-    columns=(*STATED, "ours", "verdict", "figure", "basis", "device"),
+    columns=(*STATED, *OURS, "verdict", "figure", "basis", "device"),
     public_columns=("unit", "test", "verdict"),
 )

@@ -30,6 +30,14 @@ FORMULAS = (
     "peak_predicted_bytes",
     "prefill_roofline_s",
     "decode_per_token_roofline_s",
+    "prefill_predicted_s",
+    "decode_per_token_predicted_s",
+)
+SERVED = (
+    "per_output_token_s",
+    "output_tokens_per_s",
+    "million_input_tokens_usd",
+    "million_output_tokens_usd",
 )
 PAIRING_VERSION = 2  # in the identity, so that rows paired by other rules are never resumed
 
@@ -126,7 +134,8 @@ def quantities(wanted: Any, runs: Sequence[Run]) -> list[str]:
     by_formula = [name for name in FORMULAS if name in shared]
     if "serving_bytes" in by_formula:
         by_formula.remove("peak_predicted_bytes")
-    chosen = (measured or by_formula) if wanted is None else list(dict.fromkeys(as_list(wanted)))
+    served = [name for name in SERVED if name in shared]
+    chosen = (measured or served or by_formula) if wanted is None else list(dict.fromkeys(as_list(wanted)))
     if unknown := [name for name in chosen if name not in shared]:
         raise UserError(f"{unknown[0]} is not in every folder: set quantities=[...] from {', '.join(shared)}")
     if not chosen and len(runs) > 1:
@@ -162,6 +171,16 @@ EXPERIMENT = Experiment(
     report=ratios.report,
     settings=CompareSettings,
     keys=("quantity", "point", "folder"),
-    columns=("value", "baseline", *ratios.RATIOS, "label", "series", "changed", "seed", "rounds"),
+    columns=(
+        "value",
+        "baseline",
+        *ratios.RATIOS,
+        "label",
+        "series",
+        "changed",
+        "seed",
+        "rounds",
+        "is_predicted",
+    ),
     public_columns=("quantity",),
 )

@@ -15,6 +15,7 @@ from tokattn.measure.quantities import Row
 from tokattn.model.estimating import deployment, estimate_config, with_format
 from tokattn.model.source import Source
 from tokattn.report.estimates import MEMORY, PREDICTED, TIME, report
+from tokattn.report.serving import PRICES
 from tokattn.runner import axes, checks
 from tokattn.runner.executors import Executor
 from tokattn.runner.experiment import Experiment, Plan
@@ -133,6 +134,7 @@ EXPERIMENT = Experiment(
         *MEMORY,
         *TIME,
         *PREDICTED,
+        *PRICES,
         "jax_memory_bytes",
         "weight_format",
         "tensor",

@@ -90,6 +90,9 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
     price = human("_usd", description["settings"]["hourly_price_usd"])
     timed = table.dropna(subset="output_to_input_ratio")
     parts = summary.series(timed, "batch") if len(timed) else []
+    charts = [chart(timed, parts)] if parts else []
+    if parts and "prefill_predicted_s" in table:
+        charts.append(predicted_chart(parts))
     return Report(
         [
             *(summary.named(label, " ".join(findings(part))) for label, part in parts),
@@ -97,7 +100,7 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
             *summary.caveats(table),
         ],
         [summary.table_of("prefill_decode", f"Time, and cost at {price} an hour", table, HEADERS)],
-        [chart(timed, parts)] if parts else [],
+        charts,
     )
 
 
@@ -122,6 +125,16 @@ def roofline_agreement(timed: "pd.DataFrame") -> Iterator[str]:
         if f"{name}_roofline_s" in timed:
             ratios = timed[f"{name}_s"] / timed[f"{name}_roofline_s"]
             yield f"{phase} takes {ratios.min():.2f} to {ratios.max():.2f} times the roofline's time."
+
+
+def predicted_chart(parts: figures.Series) -> Chart:
+    figure, axes = figures.panels(2)
+    for ax, name, title in zip(
+        axes, ("prefill", "decode_per_token"), ("Prefill", "Decode, one token"), strict=True
+    ):
+        figures.scaling(ax, parts, "batch", title, f"{name}_s", dashed=f"{name}_predicted_s")
+    figures.legend(figure, [label for label, _ in parts], measured="measured", promised="predicted")
+    return Chart("predicted", "Measured times, and those that the hardware's constants predict.", figure)
 
 
 def chart(timed: "pd.DataFrame", parts: figures.Series) -> Chart:

@@ -92,6 +92,10 @@ def estimate_config(
     if config.cache_dtype and config.cache_dtype not in (stored or "").split("+"):
         label = pattern.label(tuple(variants))
         notes += (f"No layer of attention {label} is known to store its cache in {config.cache_dtype}.",)
+    if cost.prefill_predicted_s and not all(one.is_built_in for one in variants):
+        notes += ("Your variant's predicted times suppose a tuned kernel that does only the declared work.",)
+    if cost.prefill_flops is None:
+        notes += ("A variant declares no FLOPs, so no time can be given for it.",)
     if absent := [one.description for one in variants if isinstance(one, Absent)]:
         notes += (f"It was trained with your own {absent[0]}: pass that as attention= for its costs.",)
     return dataclasses.replace(cost, cache_dtype=stored, notes=notes)

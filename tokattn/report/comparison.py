@@ -1,5 +1,6 @@
 """Which rows of two runs belong together, their ratios, and what tells the runs apart."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -129,6 +130,8 @@ def ratio(quantity: str, row: Row, baseline: Row) -> Row:
     columns["to_baseline_ratio"] = row[quantity] / base
     name = quantity.removesuffix("_s")
     low, high = f"{name}_low_s", f"{name}_high_s"
+    if quantity.endswith("_predicted_s") or "prefill_weights_s" in row:  # a split, which only an estimate has
+        return columns | {"is_predicted": True}  # its range is no error bar: two predictions err together
     # A single sample has bars of no width, which would make any difference look certain.
     if all(low in side and 0 < side[low] < side[high] for side in (row, baseline)):
         columns["low_ratio"] = row[low] / baseline[high]
@@ -218,7 +221,13 @@ def _ran_with(run: Run, columns: Sequence[str]) -> dict[str, str]:
 def _settings(run: Run) -> dict[str, str]:
     """Those that are not axes, which the rows state better."""
     hidden = (*NOT_SETTINGS, *(key for key in run.description["keys"] if key not in NAMED))
-    return _flattened({key: value for key, value in run.description["settings"].items() if key not in hidden})
+    found = _flattened(
+        {key: value for key, value in run.description["settings"].items() if key not in hidden}
+    )
+    for block in ("hardware.gpu", "hardware.timing"):  # dozens of constants, which no one reads in a table
+        if inside := [found.pop(key) for key in list(found) if key.startswith(f"{block}.")]:
+            found[block] = hashlib.sha256(repr(inside).encode()).hexdigest()[:6]
+    return found
 
 
 def _variants(run: Run) -> dict[str, str]:

@@ -23,8 +23,8 @@ PREDICTED = {
     "decode_per_token_predicted_s": "decode a token",
     "decode_per_token_predicted_low_s": "from",
     "decode_per_token_predicted_high_s": "to",
-    **{f"decode_{part}_s": f"of which {part}" for part in PARTS[:2]},
 }
+SPLIT = {f"decode_{part}_s": part for part in PARTS}
 MEMORY = {
     "weights_bytes": "weights",
     "kv_predicted_bytes": "KV cache",
@@ -35,6 +35,7 @@ MEMORY = {
     "fits": "one pass fits",
     "past_model_limit": "past the model's limit",
 }
+ON_EACH = ("serving_bytes", "peak_predicted_bytes")
 TIME = {
     "prefill_flops": "prefill work",
     "prefill_traffic_bytes": "prefill traffic",
@@ -53,7 +54,11 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
     notes += [*limit(table), *summary.variant_settings(description["notes"].get("variants", []))]
     if table.concurrency.notna().any():
         return serving.report(table, notes)
-    predicted = [summary.table_of("predicted", f"Predicted times of {subject}", table, FORMATS | PREDICTED)]
+    predicted = [
+        summary.table_of("predicted", f"Predicted times of {subject}", table, FORMATS | PREDICTED),
+        summary.table_of("split", f"A decode step's predicted time, in {subject}", table, FORMATS | SPLIT),
+    ]
+    memory = MEMORY | ({name: f"{MEMORY[name]}, on each" for name in ON_EACH} if first.tensor > 1 else {})
     return Report(
         findings=[
             *(summary.named(label, " ".join(findings(part))) for label, part in parts),
@@ -62,9 +67,10 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
             "The least times are the hardware's roofline: a floor, which a real run exceeds.",
         ],
         tables=[
-            summary.table_of("memory", f"Memory of {subject}, by formula", table, FORMATS | MEMORY),
+            summary.table_of("memory", f"Memory of {subject}, by formula", table, FORMATS | memory),
             summary.table_of("time", f"Least times of {subject}, by formula", table, FORMATS | TIME),
             *(predicted if table.prefill_predicted_s.notna().any() else ()),
+            *serving.prices(table, subject),
         ],
         charts=[chart(parts, subject, first.device_memory_bytes)],
     )

@@ -41,6 +41,8 @@ def report(table: "pd.DataFrame", description: Row) -> Report:
     differing = ["folder", *comparison.differing(facts.values())]
     if len({one.get("model") for one in facts.values()}) == len(facts) and formats.get(first):
         differing = [name for name in differing if not name.startswith("model.")]  # their names say it all
+    if len({one.get("hardware") for one in facts.values()}) == len(facts):
+        differing = [name for name in differing if not name.startswith("hardware.")]
     return Report(
         [*findings(paired, baseline), *gaps(table), *caveats(paired, notes, baseline)],
         [
@@ -134,7 +136,9 @@ def plain_change(quantity: str, part: "pd.DataFrame", baseline: str) -> str:
         text += f" (the means of {len(part)} seeds: {against(quantity, means)})"
     else:
         text += f" ({furthest(quantity, part)})"
-    if quantity.endswith("_s") and not quantity.endswith(("_roofline_s", "_predicted_s")):
+    if quantity.endswith("_s") and not (
+        quantity.endswith(("_roofline_s", "_predicted_s")) or part.is_predicted.any()
+    ):
         text += ", but it has no error bars, so that may be noise"
     return text
 
@@ -156,6 +160,8 @@ def caveats(paired: "pd.DataFrame", notes: Row, baseline: str) -> Iterator[str]:
         yield f"The formats differ: {'; '.join(filter(None, notes['formats'].values()))}."
     for name in notes.get("unserved", ()):
         yield f"The hardware cannot serve {notes['labels'][name]} at every point: it lacks the memory."
+    if paired.is_predicted.any():
+        yield "Estimates are not measurements. Each run's own report has the ranges of its predictions."
     if once := int((paired.rounds == 1).sum()):
         yield f"{once} ratios rest on a time from one round, whose error bars leave out the machine's drift."
     other_data = {"data", "tokenizer"} & set(comparison.differing(notes["folders"].values()))

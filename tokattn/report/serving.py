@@ -4,28 +4,34 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tokattn.report import figures, summary
-from tokattn.report.content import Chart, Report
+from tokattn.report.content import Chart, Report, Table
 from tokattn.theory.times.passes import PARTS
-from tokattn.units import human, human_bytes, human_seconds, human_usd
+from tokattn.units import human_bytes, human_seconds, human_usd, rounded
 
 if TYPE_CHECKING:
     import pandas as pd
 
 LIST_PRICE_RATIO = 5  # Anthropic's output price over its input price
 FORMATS = {"weight_format": "weights in", "cache_dtype": "cache in"}
+
+
+def ranged(column: str, header: str) -> dict[str, str]:
+    unit = "per_s" if column.endswith("_per_s") else column.rpartition("_")[2]
+    name = column.removesuffix(f"_{unit}")
+    return {column: header, f"{name}_low_{unit}": "from", f"{name}_high_{unit}": "to"}
+
+
 SPEEDS = {
-    "running_requests": "running",
-    "per_output_token_s": "each token",
-    "per_output_token_low_s": "from",
-    "per_output_token_high_s": "to",
+    "largest_concurrency": "room for",
+    **ranged("per_output_token_s", "each token"),
     "per_output_token_roofline_s": "floor",
-    "first_token_s": "first token",
+    **ranged("first_token_s", "first token"),
     "output_tokens_per_s": "all output",
 }
 PRICES = {
-    "million_input_tokens_usd": "input",
+    **ranged("million_input_tokens_usd", "input"),
     "million_cached_tokens_usd": "cached",
-    "million_output_tokens_usd": "output",
+    **ranged("million_output_tokens_usd", "output"),
     "output_to_input_ratio": "output to input",
 }
 SPLIT = {f"per_output_token_{part}_s": part for part in PARTS}
@@ -35,31 +41,47 @@ def subject(row: Any) -> str:
     return f"{row.model} on {'one' if row.tensor == 1 else f'{row.tensor:.0f} ×'} {row.hardware}"
 
 
+def prices(table: "pd.DataFrame", where: str) -> list[Table]:
+    if (priced := table.dropna(subset="million_output_tokens_usd")).empty:
+        return []
+    title = f"Predicted cost of a million tokens of {where}, at {rate(priced.iloc[0])}"
+    return [summary.table_of("prices", title, table, FORMATS | PRICES)]
+
+
+def rate(row: Any) -> str:
+    return f"{human_usd(row.hourly_price_usd)} a device-hour"
+
+
 def report(table: "pd.DataFrame", notes: list[str]) -> Report:
     first, predicted = table.iloc[0], table.dropna(subset="per_output_token_s")
     if predicted.empty:
         return Report(
             ["Nothing can be predicted without a variant's costs and a rate for the dtype.", *notes]
         )
-    where, rate = subject(first), f"{human_usd(first.hourly_price_usd)} a device-hour"
-    lead = predicted[predicted.context == predicted.context.quantile(0.5, interpolation="lower")]
+    where = f"{subject(first)}, answering in {first.new_tokens:,} tokens"
+    fitting = predicted[predicted.largest_concurrency > 0]
+    lead = fitting[fitting.context == fitting.context.quantile(0.5, interpolation="lower")]
+    title = f"{subject(first)}, in {' or '.join(table.weight_format.unique())}: predicted"
+    speeds = f"Predicted speeds of {where}"
+    if len(fitting) < len(predicted):
+        speeds += ". Where there is room for 0, it does not fit"
     return Report(
         [
-            f"{where}, with answers of {first.new_tokens:,} tokens, at {rate}. All is predicted.",
+            f"All is predicted, for {where}, at {rate(first)}.",
             *(
                 summary.named(label, " ".join(findings(part)))
-                for label, part in summary.series(lead, "concurrency")
+                for label, part in (summary.series(lead, "concurrency") if len(lead) else ())
             ),
             *notes,
         ],
         [
-            summary.table_of("serving", f"Predicted speeds of {where}", table, FORMATS | SPEEDS),
-            summary.table_of("prices", f"A million tokens of {where}, at {rate}", table, FORMATS | PRICES),
+            summary.table_of("serving", speeds, table, FORMATS | SPEEDS),
+            *prices(table, where),
             summary.table_of(
-                "split", f"Where an output token's time goes, in {where}", table, FORMATS | SPLIT
+                "split", f"An output token's predicted time, in {where}", table, FORMATS | SPLIT
             ),
         ],
-        [price_chart(predicted, f"{where}, at {rate}"), ratio_chart(predicted, where)],
+        [price_chart(fitting, title), ratio_chart(fitting, title)] if len(fitting) else [],
     )
 
 
@@ -75,11 +97,13 @@ def findings(part: "pd.DataFrame") -> Iterator[str]:
             1 / one
             for one in (row.per_output_token_s, row.per_output_token_high_s, row.per_output_token_low_s)
         )
-        ratio = human("_ratio", row.output_to_input_ratio)
+        soonest, latest = map(human_seconds, (row.first_token_low_s, row.first_token_high_s))
+        paid_in, paid_out = map(human_usd, (row.million_input_tokens_usd, row.million_output_tokens_usd))
         yield (
-            f"With {row.concurrency:,} at a time, each gets {speed:,.0f} tokens a second ({slowest:,.0f} to "
-            f"{fastest:,.0f}) after {human_seconds(row.first_token_s)}. A million output tokens then cost "
-            f"{human_usd(row.million_output_tokens_usd)}, which is {ratio} input."
+            f"With {row.concurrency:,} at a time, each gets {rounded(speed)} tokens a second "
+            f"({rounded(slowest)} to {rounded(fastest)}), the first after {soonest} to {latest}. "
+            f"In all that is {rounded(row.output_tokens_per_s)} a second, at {paid_in} for a million input "
+            f"tokens and {paid_out} for output."
         )
 
 
@@ -94,16 +118,20 @@ def price_chart(table: "pd.DataFrame", title: str) -> Chart:
         speeds = [1 / part.per_output_token_high_s, 1 / part.per_output_token_low_s]
         prices = [part.million_output_tokens_high_usd, part.million_output_tokens_low_usd]
         ax.plot(speeds, prices, color=look["color"], linewidth=0.8, alpha=0.35)
-        if index == 0:
-            for count, place in zip(part.running_requests, zip(speed, price, strict=True), strict=True):
-                ax.annotate(f"{count:,.0f}", place, xytext=(5, -7), textcoords="offset points", fontsize=8)
+        # The first line is numbered throughout, and the others where they end, which memory may decide.
+        numbered = list(zip(part.running_requests, speed, price, strict=True))
+        for count, *place in numbered[-1 if index else 0 :]:
+            ax.annotate(f"{count:,.0f}", tuple(place), xytext=(5, -9), textcoords="offset points", fontsize=8)
     ax.set_title(figures.literal(title), fontsize=10, loc="left")
     ax.set_xlabel("output tokens a second, for each user", fontsize=9)
-    ax.set_ylabel("a million output tokens", fontsize=9)
+    ax.set_ylabel(f"a million output tokens,\nat {rate(table.iloc[0])}", fontsize=9)
     figures.format_axis(ax, "x", "")
     figures.format_axis(ax, "y", "_usd")
     figures.legend(figure, [label for label, _ in parts])
-    caption = "More requests at a time, as numbered, are cheaper and slower. Pale lines are the ranges."
+    caption = (
+        f"More requests at a time, as numbered, are cheaper and slower. Answers have "
+        f"{table.new_tokens.iloc[0]:,} tokens, and input is paid for on top. Pale lines are the ranges."
+    )
     return Chart("price", caption, figure)
 
 

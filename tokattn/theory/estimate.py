@@ -71,7 +71,9 @@ class Estimate(Prediction):
         longest = context + (use.new_tokens if use.concurrency else 0)
         node.require_fit_for(config)
         if use.concurrency and batch > 1:
-            raise UserError("a server's batch follows from its concurrency: leave out batch")
+            raise UserError(
+                "concurrency or new_tokens asks for a server, which makes its own batches: leave out batch"
+            )
         if node.tensor > 1 and hardware.link_bytes_per_s is None:
             raise UserError(
                 f"tensor={node.tensor} needs the rate between devices: set hardware.link_bytes_per_s"
@@ -165,9 +167,13 @@ def _prediction_notes(
     if formats := " and ".join(sorted(unmeasured_formats(config, hardware))):
         yield f"No kernel in {formats} was measured: predictions give it another format's efficiency."
     if predicted.largest_concurrency == 0:
-        yield "Not one request fits, so the server's times and prices suppose devices with enough memory."
+        yield "Not one request fits, so the server has no prices, and its times suppose enough memory."
     elif (predicted.running_requests or use.concurrency) != use.concurrency:
         yield "Some requests wait for memory, which is counted in their time to the first token."
+    if not use.concurrency and predicted.output_to_input_ratio is None:
+        yield "A batch whose weights and caches do not fit has no prices."
+    if predicted.million_cached_tokens_usd is not None:
+        yield "A cached token's price is that of attending to it. The memory that keeps it is not priced."
     if predicted.running_requests:
         yield "One node prefills and decodes: no pipeline, separate prefill server or speculation is counted."
 

@@ -113,7 +113,8 @@ class Hardware:
 
 @functools.cache
 def _borrowed(lender: str) -> Timing:
-    return _timing(configs.read("hardware", lender)["timing"]).borrowed(lender)
+    own = configs.read("hardware", lender)["timing"]
+    return _borrowed(own) if isinstance(own, str) else Timing.of(own).borrowed(lender)
 
 
 def _timing(settings: Any) -> Timing:
@@ -123,9 +124,9 @@ def _timing(settings: Any) -> Timing:
     try:
         return Timing.of(settings)
     except (TypeError, ValueError, LookupError, AttributeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise UserError(
-            "hardware.timing must name a preset, or hold what +experiment=calibrate writes: "
-            f"{first_line(error)}"
+            f"hardware.timing must name a preset, or be as calibrate writes it: {reason}"
         ) from error
 
 

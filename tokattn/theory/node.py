@@ -34,7 +34,8 @@ class Node:
     def require_fit_for(self, config: ModelConfig) -> None:
         experts = config.extras.experts
         if self.expert > (experts.count if experts else 1):
-            raise UserError(f"{config.name} has too few experts for expert={self.expert}: leave it out")
+            count = experts.count if experts else "no"
+            raise UserError(f"{config.name} has {count} experts: leave out expert={self.expert}")
         for _, own in config.mixers:
             if own.heads % self.tensor:
                 raise UserError(f"tensor={self.tensor} must divide the {own.heads} heads of {config.name}")

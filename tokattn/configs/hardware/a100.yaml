@@ -32,6 +32,8 @@ timing:
       depth_limit: 8000.0, task_s: 4.42e-10}
     all_reduce: {fixed_s: 5.22e-06, compute_share: 0.999, bandwidth_share: 0.665, sharpness: 1.0, depth_s: 2.63e-12,
       depth_limit: 1960000.0}
+    matmul_fp8: {fixed_s: 5.02e-06, compute_share: 0.648, bandwidth_share: 0.916, sharpness: 2.31, depth_s: 5.53e-10,
+      depth_limit: 65500.0, task_s: 6.4e-09, input_s: 1.59e-12}
     recurrence_prefill: {fixed_s: 1.34e-05, compute_share: 0.674, bandwidth_share: 0.629, sharpness: 6.06,
       depth_s: 3.78e-08, depth_limit: 32800.0}
     recurrence_decode: {fixed_s: 5.18e-06, compute_share: 0.1, bandwidth_share: 0.46, sharpness: 1.5}
@@ -39,9 +41,9 @@ timing:
       score_s: 7.62e-15, gather_s: 2.93e-10}
     attention_decode_selection: {fixed_s: 0.000139, compute_share: 1.0, bandwidth_share: 1.0, sharpness: 1.0,
       score_s: 8.48e-15, gather_s: 9.15e-12}
-  engine: {launch_share: 0.759, step_s: 0.000983, layer_s: 0.0, sequence_s: 3.47e-06, activation_passes: 24.4}
-  scheduler: {memory_share: 0.9, stall_share: 0.837, first_steps: 6.54, crowding: 0.0394}
+  engine: {launch_share: 0.784, step_s: 0.000941, layer_s: 0.0, sequence_s: 3.89e-06, activation_passes: 20.5}
+  scheduler: {memory_share: 0.9, stall_share: 0.867, first_steps: 7.04, crowding: 0.0419}
   token_range: [0.75, 1.47]
-  prefill_range: [0.6, 2.16]
-  first_token_range: [0.62, 5.02]
+  prefill_range: [0.57, 2.13]
+  first_token_range: [0.64, 5.08]
   caveat: 'Only its kernels were measured: the overheads and ranges are those of servers on newer GPUs.'

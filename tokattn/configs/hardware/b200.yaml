@@ -25,10 +25,10 @@ timing:
   kernels:
     matmul: {fixed_s: 2.07e-06, compute_share: 0.73, bandwidth_share: 0.875, sharpness: 2.22, depth_s: 6.84e-10,
       depth_limit: 4620.0}
-    matmul_fp4: {fixed_s: 6.85e-06, compute_share: 0.526, bandwidth_share: 0.843, sharpness: 1.28, depth_s: 4.08e-10,
-      depth_limit: 65600.0}
-    matmul_fp8: {fixed_s: 5.9e-06, compute_share: 0.549, bandwidth_share: 1.0, sharpness: 1.05, depth_s: 5.42e-10,
-      depth_limit: 65700.0}
+    matmul_fp4: {fixed_s: 6.66e-06, compute_share: 0.509, bandwidth_share: 0.911, sharpness: 1.62, depth_s: 4.22e-10,
+      depth_limit: 65600.0, task_s: 5.99e-10, input_s: 8.04e-14}
+    matmul_fp8: {fixed_s: 5.42e-06, compute_share: 0.703, bandwidth_share: 0.926, sharpness: 2.02, depth_s: 5.18e-10,
+      depth_limit: 65600.0, task_s: 5.54e-09, input_s: 1.39e-12}
     attention_prefill: {fixed_s: 1.0e-05, compute_share: 1.0, bandwidth_share: 0.408, sharpness: 1.77,
       depth_s: 8.48e-09, depth_limit: 13100.0, task_s: 1.46e-08, score_s: 1.83e-13}
     attention_decode: {fixed_s: 8.9e-06, compute_share: 0.297, bandwidth_share: 1.0, sharpness: 2.07,
@@ -50,8 +50,8 @@ timing:
       score_s: 6.61e-15, gather_s: 2.41e-10}
     attention_decode_selection: {fixed_s: 0.000121, compute_share: 1.0, bandwidth_share: 1.0, sharpness: 1.0,
       score_s: 4.35e-15, gather_s: 1.17e-10}
-  engine: {launch_share: 0.759, step_s: 0.000983, layer_s: 0.0, sequence_s: 3.47e-06, activation_passes: 24.4}
-  scheduler: {memory_share: 0.9, stall_share: 0.837, first_steps: 6.54, crowding: 0.0394}
+  engine: {launch_share: 0.784, step_s: 0.000941, layer_s: 0.0, sequence_s: 3.89e-06, activation_passes: 20.5}
+  scheduler: {memory_share: 0.9, stall_share: 0.867, first_steps: 7.04, crowding: 0.0419}
   token_range: [0.75, 1.47]
-  prefill_range: [0.6, 2.16]
-  first_token_range: [0.62, 5.02]
+  prefill_range: [0.57, 2.13]
+  first_token_range: [0.64, 5.08]

@@ -25,8 +25,8 @@ timing:
   kernels:
     matmul: {fixed_s: 2.61e-06, compute_share: 0.822, bandwidth_share: 0.913, sharpness: 3.0, depth_s: 6.87e-10,
       depth_limit: 3710.0}
-    matmul_fp8: {fixed_s: 5.46e-06, compute_share: 0.558, bandwidth_share: 0.993, sharpness: 1.09, depth_s: 5.48e-10,
-      depth_limit: 65500.0}
+    matmul_fp8: {fixed_s: 5.02e-06, compute_share: 0.648, bandwidth_share: 0.916, sharpness: 2.31, depth_s: 5.53e-10,
+      depth_limit: 65500.0, task_s: 6.4e-09, input_s: 1.59e-12}
     attention_prefill: {fixed_s: 1.2e-05, compute_share: 0.914, bandwidth_share: 0.628, sharpness: 1.17,
       depth_s: 5.77e-09, depth_limit: 2400.0, task_s: 1.6e-08, score_s: 1.96e-13}
     attention_decode: {fixed_s: 1.08e-05, compute_share: 0.382, bandwidth_share: 0.93, sharpness: 2.63,
@@ -46,8 +46,8 @@ timing:
       score_s: 7.62e-15, gather_s: 2.93e-10}
     attention_decode_selection: {fixed_s: 0.000139, compute_share: 1.0, bandwidth_share: 1.0, sharpness: 1.0,
       score_s: 8.48e-15, gather_s: 9.15e-12}
-  engine: {launch_share: 0.759, step_s: 0.000983, layer_s: 0.0, sequence_s: 3.47e-06, activation_passes: 24.4}
-  scheduler: {memory_share: 0.9, stall_share: 0.837, first_steps: 6.54, crowding: 0.0394}
+  engine: {launch_share: 0.784, step_s: 0.000941, layer_s: 0.0, sequence_s: 3.89e-06, activation_passes: 20.5}
+  scheduler: {memory_share: 0.9, stall_share: 0.867, first_steps: 7.04, crowding: 0.0419}
   token_range: [0.75, 1.47]
-  prefill_range: [0.6, 2.16]
-  first_token_range: [0.62, 5.02]
+  prefill_range: [0.57, 2.13]
+  first_token_range: [0.64, 5.08]

@@ -25,8 +25,8 @@ timing:
   kernels:
     matmul: {fixed_s: 2.66e-06, compute_share: 0.814, bandwidth_share: 0.879, sharpness: 2.92, depth_s: 7.51e-10,
       depth_limit: 3540.0}
-    matmul_fp8: {fixed_s: 5.53e-06, compute_share: 0.604, bandwidth_share: 0.96, sharpness: 1.0, depth_s: 5.77e-10,
-      depth_limit: 65600.0}
+    matmul_fp8: {fixed_s: 5.04e-06, compute_share: 0.772, bandwidth_share: 0.885, sharpness: 1.66, depth_s: 5.94e-10,
+      depth_limit: 65500.0, task_s: 7.26e-09, input_s: 1.65e-12}
     attention_prefill: {fixed_s: 1.19e-05, compute_share: 0.915, bandwidth_share: 0.476, sharpness: 1.15,
       depth_s: 5.59e-09, depth_limit: 3420.0, task_s: 1.65e-08, score_s: 2.02e-13}
     attention_decode: {fixed_s: 1.06e-05, compute_share: 0.556, bandwidth_share: 0.902, sharpness: 1.94,
@@ -46,8 +46,8 @@ timing:
       score_s: 8.26e-15, gather_s: 2.84e-10}
     attention_decode_selection: {fixed_s: 0.000129, compute_share: 1.0, bandwidth_share: 1.0, sharpness: 1.0,
       score_s: 5.5e-15, gather_s: 1.93e-12}
-  engine: {launch_share: 0.759, step_s: 0.000983, layer_s: 0.0, sequence_s: 3.47e-06, activation_passes: 24.4}
-  scheduler: {memory_share: 0.9, stall_share: 0.837, first_steps: 6.54, crowding: 0.0394}
+  engine: {launch_share: 0.784, step_s: 0.000941, layer_s: 0.0, sequence_s: 3.89e-06, activation_passes: 20.5}
+  scheduler: {memory_share: 0.9, stall_share: 0.867, first_steps: 7.04, crowding: 0.0419}
   token_range: [0.75, 1.47]
-  prefill_range: [0.6, 2.16]
-  first_token_range: [0.62, 5.02]
+  prefill_range: [0.57, 2.13]
+  first_token_range: [0.64, 5.08]

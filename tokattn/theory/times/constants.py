@@ -35,7 +35,7 @@ class Scheduler:
 
     memory_share: float  # of the device, which a server gives to weights and caches
     stall_share: float  # of the other requests' prefills, which falls between one request's tokens
-    first_steps: float  # of the server's, which pass before a request's first token besides its own prefill
+    first_steps: float  # of the server's, which a request waits for if others are running
     crowding: float  # of the others' prefills, which a request waits for since they arrive in bursts
 
 

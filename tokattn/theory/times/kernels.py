@@ -15,6 +15,7 @@ class Work(NamedTuple):
     tasks: Any = 0  # pieces that are each set up and finished by themselves
     scores: Any = 0  # exponentials, which the matrix units do not compute
     gathers: Any = 0  # fetches from scattered places
+    inputs: Any = 0  # entries of the activations, which a matmul in fp8 or fp4 must first quantise
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class KernelModel:
     task_s: float = 0
     score_s: float = 0
     gather_s: float = 0
+    input_s: float = 0
 
     def seconds(self, work: Work, flops_per_s: float, bytes_per_s: float) -> Any:
         computing = work.flops / (self.compute_share * flops_per_s) + self.score_s * work.scores
@@ -36,12 +38,14 @@ class KernelModel:
         ratio = np.minimum(computing, reading) / longer
         both = longer * (1 + ratio**self.sharpness) ** (1 / self.sharpness)
         waiting = self.depth_s * np.minimum(work.depth, self.depth_limit) + self.task_s * work.tasks
-        return self.fixed_s + both + waiting + self.gather_s * work.gathers
+        beforehand = self.gather_s * work.gathers + self.input_s * work.inputs
+        return self.fixed_s + beforehand + both + waiting
 
 
 def matmul(tokens: Any, rows: Any, columns: Any, weight_bytes: Any, item_bytes: int) -> Work:
     activations = tokens * (rows + columns) * item_bytes
-    return Work(2 * tokens * rows * columns, weight_bytes + activations, depth=columns)
+    flops = 2 * tokens * rows * columns
+    return Work(flops, weight_bytes + activations, depth=columns, tasks=tokens, inputs=tokens * columns)
 
 
 def mixing(

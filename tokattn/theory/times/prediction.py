@@ -195,7 +195,10 @@ class Predictor:
 
 
 def predict(config: ModelConfig, hardware: Hardware, context: int, batch: int, use: Deployment) -> Prediction:
-    """Empty where a variant does not declare its costs, or if the hardware has no rate for the dtype."""
+    """Empty where a variant does not declare its costs, or if the hardware has no rate for the dtype.
+
+    What does not fit has no price, since the memory that it supposes would make it look cheap.
+    """
     predictor = Predictor(config, hardware, use.node)
     found: Columns = {}
     if config.dtype in hardware.flops_per_s:
@@ -205,5 +208,7 @@ def predict(config: ModelConfig, hardware: Hardware, context: int, batch: int, u
                 load = server.Load(context, int(use.new_tokens), int(use.concurrency))
                 of_server, shares = predictor.serving(load)
                 found |= of_server
-            found |= predictor.prices(shares, context, use.hourly_price_usd)
+            room = costs.largest_decode_batch(config, hardware.memory_bytes, context, use.node)
+            if found["largest_concurrency"] if use.concurrency else room is None or room >= batch:
+                found |= predictor.prices(shares, context, use.hourly_price_usd)
     return Prediction(**found)

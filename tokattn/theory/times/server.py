@@ -65,14 +65,13 @@ def served(load: Load, steps: Steps, engine: Engine, scheduler: Scheduler) -> Se
     others_s = (steps.running - 1) * prefill_s
     # While a request is answered, each of the others ends once, and a new prompt takes its place.
     per_token_s = decode_s + scheduler.stall_share * others_s / load.new_tokens
+    # Each prompt takes its time on the devices, however the waiting is shared out.
+    answer_s = steps.running * prefill_s + (load.new_tokens - 1) * decode_s
     # A step is never longer than one prefill and a token, however short the answers.
     step_s = np.minimum(per_token_s, decode_s + prefill_s)
-    admitted_s = prefill_s + scheduler.first_steps * step_s + scheduler.crowding * others_s
-    # However the waiting is shared out, each prompt takes its time on the devices.
-    answer_s = np.maximum(
-        admitted_s + (load.new_tokens - 1) * per_token_s,
-        steps.running * prefill_s + (load.new_tokens - 1) * decode_s,
-    )
+    waiting_s = scheduler.first_steps * step_s * (1 - 1 / steps.running) + scheduler.crowding * others_s
+    waiting_s = np.clip(waiting_s, others_s / load.new_tokens, answer_s - prefill_s)
+    admitted_s = prefill_s + waiting_s
     # By Little's law, those that do not fit wait for their share of an answer.
     queue_s = (load.concurrency / steps.running - 1) * answer_s
     return Served(per_token_s, admitted_s + queue_s, steps.running * load.new_tokens / answer_s, queue_s)
