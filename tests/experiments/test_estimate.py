@@ -78,7 +78,7 @@ def test_a_comparison_names_the_formats_and_what_cannot_be_served(run, undrawn):
         for name in ("qwen3-32b", "deepseek-v3.2")
     )
     report = run("compare", f"folders=[{one},{other}]", folder="both").report
-    assert "deepseek-v3.2 in fp8" in report.findings[-2] and "cannot serve" in report.findings[-1]
+    assert "deepseek-v3.2 in fp8" in report.findings[-3] and "cannot serve" in report.findings[-2]
     assert "qwen3-32b in bfloat16" in report.tables[1].title and "formats" in report.tables[1].cells()[0]
 
 

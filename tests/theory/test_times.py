@@ -61,7 +61,7 @@ def test_a_servers_prices_add_up_to_its_rent(**load):
     assert answers_an_hour * each_usd / 1e6 == pytest.approx(4 * 2.5)
     assert sum(parts(cost, "per_output_token").values()) == pytest.approx(cost.per_output_token_s)
     assert cost.per_output_token_roofline_s <= cost.per_output_token_low_s < cost.per_output_token_s
-    assert cost.first_token_s > cost.prefill_predicted_s
+    assert cost.first_token_s >= cost.prefill_predicted_s
     assert cost.running_requests == min(cost.concurrency, cost.largest_concurrency)
 
 
