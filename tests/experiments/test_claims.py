@@ -50,7 +50,7 @@ def world(true):
         ("prefill_decode", ["batch"], [
             {"batch": 1, "context": 256, "decoding": "cached", **bounds}], {}),
         ("serving", ["concurrency"], [
-            {"concurrency": count, "context": 2048, "output_to_input_ratio": 5 * off}
+            {"concurrency": count, "context": 2048, "dtype": "bfloat16", "output_to_input_ratio": 5 * off}
             for count in (1, 64, 256)], {}),
         ("bill", ["line"], [{"line": 1, "cost_usd": 2}], bill | {"token_inflation": 1}),
         ("bill", ["line"], [{"line": 1, "cost_usd": 2.7 * off}], bill | {"token_inflation": 1.35}),

@@ -212,7 +212,7 @@ OTHER = {
     **{"data": STORY, "text_file": STORY, "text": "other", "tokenizer": "bytes", "unit": "characters"},
     **{"trace": STORY, "other_model": "claude-opus-4-7", "timezone": "UTC", "english": "de"},
     **{"corpus": str(SAMPLES / "parallel"), "only": "bill", "quantities": "step"},
-    **{"concurrency": 3, "weight_format": "int4", "new_tokens": 5, "scale": 0.5, "hardware.timing": "a100"},
+    **{"concurrency": 3, "weight_format": "int4", "new_tokens": 5, "scale": 0.5},
     **{"folders": "nowhere", "hardware.name": "other", "model.mlp": "relu", "model.norm": "layer"},
 }
 WITHOUT_DOWNLOADS = {
@@ -241,6 +241,8 @@ def every_setting(name):
     found = {
         dotted(key): value for key, value in leaves(config) if key[0] not in ("_target_", "claims", "runs")
     }
+    # One of the hardware's hundred constants stands for all.
+    found = {key: value for key, value in found.items() if ".timing." not in key or key.endswith(".step_s")}
     found |= dict.fromkeys(config.keys() & {"model", "attention", "hardware"})
     if "sweep" in config:
         found |= dict.fromkeys(["attention.window", "attention.layers", "attention_settings.sinks.first"])
