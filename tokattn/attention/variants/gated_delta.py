@@ -20,7 +20,7 @@ from tokattn.attention.recurrent import Decay, PiecewiseLayer, Recurrent, over_r
 from tokattn.attention.variant import Mixer
 from tokattn.errors import UserError, require_count
 from tokattn.theory import blocks
-from tokattn.theory.chip import Chip
+from tokattn.theory.chip import CPU, Chip
 from tokattn.theory.config import ModelConfig
 from tokattn.theory.layers import Matrices, Matrix, total_size
 
@@ -175,6 +175,8 @@ class GatedDelta(Recurrent):
         tokens, chunk = self.tokens_at_once(context), min(context, self.chunk)
         each_token = 3 * chunk + 3 * key_dim + 3 * value_dim + key_dim * value_dim // chunk
         at_once = tokens * heads * each_token * blocks.SCORE_BYTES
+        if chip == CPU and context % tokens:  # it works in the place of the unpadded output, until the end
+            at_once = max(at_once - context * heads * value_dim * config.item_bytes, 0)
         return batch * (at_once + self.scan_bytes(config, context, batch, chip))
 
     def layer_bytes(self, config: ModelConfig, context: int, batch: int, chip: Chip) -> int:
