@@ -21,7 +21,9 @@ from tokattn.model.source import find
 from tokattn.report.compiled import COMPARED_FROM_BYTES
 from tokattn.theory.hardware import Hardware
 
-MODELS = sorted(set(configs.options("model")) - {"hub"})
+# Dense, with one kind of layer, so that any variant fits.
+MODELS = ["gpt2", "llama-2-13b", "llama-2-7b", "llama-3.1-8b", "llama-3.2-1b"]
+MODELS += ["micro", "small", "tiny", "transformer-base"]
 VARIANTS = ["full", "full", "sliding", "sinks", "block_sparse", "local_global", "latent", "linear"]
 OWN_KERNEL = ["linear", "gated_delta", "mamba2", "top_blocks", "indexed", "h2o"]
 NOT_ON_XLA = ["latent", "streaming"]

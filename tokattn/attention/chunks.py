@@ -116,7 +116,7 @@ def held_bytes(inputs: Sequence[Shape], out: Shape, length: int, chunk: int, bat
         is_output_copied = is_padded or is_reordered
     else:
         copies = sizes if is_padded or is_reordered else []
-        is_output_copied = is_padded
+        is_output_copied = is_padded or (is_reordered and chip != CPU)
         if is_padded and chip == CPU:  # it pads the first input again, to make the loop's buffer from it
             copies = [*sizes, sizes[0]]
     held = output + sum(copies)

@@ -83,4 +83,5 @@ def selection_bytes(
     keys = top * selection.block
     reading = sparse.at_once(context, keys * size, chip) * keys * (key_bytes + group * score_bytes)
     choosing = sparse.at_once(context, blocks * selection.block, chip) * blocks * RANK_BYTES
-    return chosen + max(parts.kv_heads * reading, ranking.rows * choosing) + output * config.item_bytes
+    copied = output + context * config.heads * size  # the loop reads its queries from a copy
+    return chosen + max(parts.kv_heads * reading, ranking.rows * choosing) + copied * config.item_bytes
