@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from tokattn.errors import Failure, Unsupported
 from tokattn.measure import programs
@@ -16,7 +17,11 @@ WITHIN = 1.04  # a length this much longer than the answer does not fit
 PAST_A_BUMP = 1.1
 GUIDED_STEPS = 6  # then it halves the gap, in case the formula is no guide
 # These programs never run. Buffers are assigned before machine code is made, and tuning would allocate them.
-NEVER_RUN = {"cpu": {"xla_backend_optimization_level": 0}, "gpu": UNTUNED}
+NEVER_RUN: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_backend_optimization_level": 0},
+    # This pass steps through every turn of every loop, which takes many minutes at millions of tokens.
+    "gpu": UNTUNED | {"xla_disable_hlo_passes": "dynamic-slice-annotator"},
+}
 
 
 def _rounded(length: int) -> int:
