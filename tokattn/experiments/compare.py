@@ -134,7 +134,7 @@ def quantities(wanted: Any, runs: Sequence[Run]) -> list[str]:
     by_formula = [name for name in FORMULAS if name in shared]
     if "serving_bytes" in by_formula:
         by_formula.remove("peak_predicted_bytes")
-    served = [name for name in SERVED if name in shared]
+    served = [name for name in SERVED if name in shared and "per_output_token_s" in shared]
     chosen = (measured or served or by_formula) if wanted is None else list(dict.fromkeys(as_list(wanted)))
     if unknown := [name for name in chosen if name not in shared]:
         raise UserError(f"{unknown[0]} is not in every folder: set quantities=[...] from {', '.join(shared)}")
