@@ -76,8 +76,8 @@ def steps_of(runs: pd.DataFrame, gpus: dict[str, Hardware]) -> tuple[server.Step
         return *steps, server.largest_concurrency(*model, load) > 0 and run.per_output_token_s > least_s
 
     running, prefills, decodes, possible = zip(*map(one, runs.itertuples()), strict=True)
-    stacked = (Totals(*map(np.array, zip(*totals, strict=True))) for totals in (prefills, decodes))
-    return server.Steps(np.array(running), *stacked), np.array(possible)
+    steps = server.Steps(np.array(running), Totals.stacked(prefills), Totals.stacked(decodes))
+    return steps, np.array(possible)
 
 
 def predict(runs: pd.DataFrame, steps: server.Steps, engine: Engine, scheduler: Scheduler) -> np.ndarray:

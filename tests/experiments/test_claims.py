@@ -134,12 +134,13 @@ def test_rows_that_cannot_settle_a_claim_are_not_used(run, tmp_path, nothing_run
     ],
     ids=["attention is a minor part", "the fit is too loose", "no ceiling is near"],
 )
-def test_weak_evidence_settles_nothing(run, tmp_path, nothing_runs, name, index, change):
+def test_weak_evidence_settles_nothing(request, run, tmp_path, nothing_runs, name, index, change):
     folder = world(True)[index]
     for row in folder[2]:
         row |= change(row)
     table = run("claims", stored(tmp_path, [folder]), f"only={folder[0]}").table
-    assert table.set_index("name").verdict[name] in ("not_measurable", "inconclusive")
+    has_interval = request.node.callspec.id == "the fit is too loose"
+    assert table.set_index("name").verdict[name] == ("inconclusive" if has_interval else "not_measurable")
 
 
 @pytest.mark.slow

@@ -50,12 +50,7 @@ def calibrate(hardware: Hardware, timed: Sequence[Timed]) -> Calibration:
             kind = f"{call.kind}_{call.variety}"
             listed[kind if kind in KERNELS else call.kind].append((index, call.repeats, *call.work))
     calls = {kind: np.array(listed[kind], float).reshape(-1, 2 + len(Work._fields)).T for kind in KERNELS}
-    sums = Totals(
-        *map(
-            np.array,
-            zip(*(passes.totals(one.config, hardware, ONE_DEVICE, one.step) for one in timed), strict=True),
-        )
-    )
+    sums = Totals.stacked(passes.totals(one.config, hardware, ONE_DEVICE, one.step) for one in timed)
     overheads = sums._replace(fixed_s=0 * sums.fixed_s, working_s=0 * sums.working_s)
     rate, measured = hardware.flops_per_s[timed[0].config.dtype], np.array([one.seconds for one in timed])
 

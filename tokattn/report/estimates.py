@@ -17,12 +17,8 @@ if TYPE_CHECKING:
 DASHED = {f"{name}_roofline_s": f"{name}_predicted_s" for name in ("prefill", "decode_per_token")}
 POINT: dict[str, Any] = {"linestyle": "", "markersize": 4, "alpha": 0.5}
 PREDICTED = {
-    "prefill_predicted_s": "prefill",
-    "prefill_predicted_low_s": "from",
-    "prefill_predicted_high_s": "to",
-    "decode_per_token_predicted_s": "decode a token",
-    "decode_per_token_predicted_low_s": "from",
-    "decode_per_token_predicted_high_s": "to",
+    **serving.ranged("prefill_predicted_s", "prefill"),
+    **serving.ranged("decode_per_token_predicted_s", "decode a token"),
 }
 SPLIT = {f"decode_{part}_s": part for part in PARTS}
 MEMORY = {

@@ -16,8 +16,7 @@ FORMATS = {"weight_format": "weights in", "cache_dtype": "cache in"}
 
 
 def ranged(column: str, header: str) -> dict[str, str]:
-    unit = "per_s" if column.endswith("_per_s") else column.rpartition("_")[2]
-    name = column.removesuffix(f"_{unit}")
+    name, _, unit = column.rpartition("_")
     return {column: header, f"{name}_low_{unit}": "from", f"{name}_high_{unit}": "to"}
 
 

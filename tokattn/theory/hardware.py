@@ -1,4 +1,4 @@
-"""An accelerator as its datasheet and its runtime state it, and the roofline that follows."""
+"""An accelerator as its datasheet and its runtime state it, and the constants that predict its times."""
 
 import functools
 import math

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,6 +162,10 @@ class Totals(NamedTuple):
     layers: Any
     sequences: Any
     activations_s: Any  # of moving each token's vector once in each layer
+
+    @classmethod
+    def stacked(cls, each: Iterable["Totals"]) -> "Totals":
+        return cls(*map(np.array, zip(*each, strict=True)))
 
     def parts_s(self, engine: Engine) -> Float[np.ndarray, "*B parts"]:
         other = engine.step_s + engine.layer_s * self.layers + engine.sequence_s * self.sequences

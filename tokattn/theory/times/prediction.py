@@ -208,7 +208,10 @@ def predict(config: ModelConfig, hardware: Hardware, context: int, batch: int, u
                 load = server.Load(context, int(use.new_tokens), int(use.concurrency))
                 of_server, shares = predictor.serving(load)
                 found |= of_server
-            room = costs.largest_decode_batch(config, hardware.memory_bytes, context, use.node)
-            if found["largest_concurrency"] if use.concurrency else room is None or room >= batch:
+                fits = of_server["largest_concurrency"] > 0
+            else:
+                room = costs.largest_decode_batch(config, hardware.memory_bytes, context, use.node)
+                fits = room is None or room >= batch
+            if fits:
                 found |= predictor.prices(shares, context, use.hourly_price_usd)
     return Prediction(**found)
