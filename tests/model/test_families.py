@@ -37,7 +37,7 @@ def recorded(name):
 def assert_same_logits(name, found, expected):
     """One case is so ill-conditioned that a last-bit change to its weights moves a few logits by 3.5e-4.
 
-    Rounding then decides whether it meets the bar, and under JAX 0.11.2 it does not. That is reported.
+    Rounding then decides whether it meets the bar, by processor and version of JAX. A miss is reported.
     """
     errors = abs(np.asarray(found) - expected)
     if name == "gemma4_text-shared" and 1e-4 < errors.max() < 3.5e-4 and np.median(errors) < 1e-5:
