@@ -138,12 +138,17 @@ def ratio_chart(table: "pd.DataFrame", title: str) -> Chart:
     figure, (ax,) = figures.panels(1)
     parts = summary.series(table, "context")
     ax.axhline(LIST_PRICE_RATIO, color=figures.INK, **figures.DASHED)
+    for index, (_, part) in enumerate(parts):
+        beside = part.context * 1.04 ** (index - (len(parts) - 1) / 2)  # or the ranges would hide each other
+        ends = part.output_to_input_low_ratio, part.output_to_input_high_ratio
+        ax.vlines(beside, *ends, color=figures.style(index)["color"], linewidth=1, alpha=0.45)
     figures.scaling(ax, parts, "context", title, "output_to_input_ratio")
     ax.set_xlabel("prompt (tokens)", fontsize=9)
     ax.set_ylabel("output's cost over input's", fontsize=9)
     figures.legend(figure, [label for label, _ in parts], promised=f"price lists, {LIST_PRICE_RATIO}×")
     caption = (
         "A prompt's tokens share each read of the weights. An answer's share it only with other requests, "
-        "and each reads its whole cache. Lines meet where memory limits how many requests run."
+        "and each reads its whole cache. Lines meet where memory limits how many requests run. "
+        "Pale bars are the ranges."
     )
     return Chart("output_to_input", caption, figure)
